@@ -1,0 +1,6 @@
+//! Where records live.
+
+mod error;
+pub(crate) mod redis;
+
+pub use error::{Cause, StoreError};

@@ -1,0 +1,128 @@
+//! What a limiter implements to become a layer.
+
+use std::{fmt, pin::Pin, sync::Arc};
+
+use http::{Extensions, HeaderMap, response};
+use tokio::time::Instant;
+use tower_service::Service;
+
+use crate::Refusal;
+
+/// Decides which requests go on. `R` is what it reads: the head of an HTTP request, or the whole of
+/// any other.
+pub trait Gate<R> {
+    /// What an admitted request holds.
+    type Pass: Pass;
+
+    /// Decides on one request. It runs in `Service::call`, and must not block.
+    fn admit(&self, request: &R) -> Verdict<Self::Pass>;
+}
+
+/// A decision that takes time. It is dropped if the caller leaves.
+pub type Wait<P> = Pin<Box<dyn Future<Output = Result<P, Denial>> + Send>>;
+
+/// A gate's answer.
+pub enum Verdict<P> {
+    /// The request goes on, holding this pass.
+    Admit(P),
+    /// The request goes on as if the layer were not there.
+    Skip,
+    /// The request goes no further.
+    Refuse(Denial),
+    /// The answer comes later.
+    Wait(Wait<P>),
+}
+
+impl<P> fmt::Debug for Verdict<P> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Admit(_) => "Admit",
+            Self::Skip => "Skip",
+            Self::Refuse(_) => "Refuse",
+            Self::Wait(_) => "Wait",
+        })
+    }
+}
+
+/// What an admitted request holds. It is dropped as soon as the call ends, however it ends, and
+/// after the inner future or body that it covers.
+pub trait Pass: Send + 'static {
+    /// Sees the extensions of an HTTP request before the inner service does.
+    fn on_request(&mut self, _extensions: &mut Extensions) {}
+
+    /// Sees the head of an HTTP response.
+    fn on_response(&mut self, _head: &mut response::Parts) {}
+
+    /// Learns that the inner service returned an error.
+    fn on_error(&mut self) {}
+
+    /// Whether the pass lives until the body of an HTTP response ends, or only until its head.
+    fn covers_body(&self) -> bool {
+        false
+    }
+
+    /// When the call is ended if it is still going.
+    fn deadline(&self) -> Option<Instant> {
+        None
+    }
+
+    /// Learns that the deadline has come, and gives the refusal that ends the call. With `None` the
+    /// call goes on.
+    fn on_deadline(&mut self) -> Option<Refusal> {
+        None
+    }
+}
+
+/// A refusal, with what a gate adds to its response.
+#[derive(Debug)]
+pub struct Denial {
+    pub(crate) refusal: Refusal,
+    // Boxed so that it doesn't widen the futures of admitted requests.
+    pub(crate) details: Option<Box<Details>>,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Details {
+    pub(crate) headers: HeaderMap,
+    pub(crate) policies: Vec<Arc<str>>,
+}
+
+impl Denial {
+    /// The headers to add to the response, whether that is HTTP, gRPC or the user's own.
+    pub fn headers_mut(&mut self) -> &mut HeaderMap {
+        &mut self.details.get_or_insert_default().headers
+    }
+
+    /// Adds a name to `violated-policies`. Without any, that holds the refusal's name.
+    pub fn add_violated_policy(&mut self, name: Arc<str>) {
+        self.details.get_or_insert_default().policies.push(name);
+    }
+}
+
+impl From<Refusal> for Denial {
+    fn from(refusal: Refusal) -> Self {
+        Self { refusal, details: None }
+    }
+}
+
+/// How a request reaches the inner service once that is ready.
+pub trait Dispatch<S: Service<Req>, Req, P> {
+    /// The call in progress.
+    type Future: Future<Output = Result<S::Response, S::Error>>;
+
+    /// Starts the call. A skipped request has no pass.
+    fn call(inner: &mut S, request: Req, pass: Option<&P>) -> Self::Future;
+}
+
+/// Calls the inner service in the caller's task.
+#[derive(Debug)]
+pub enum Inline {}
+
+impl<S: Service<Req>, Req, P> Dispatch<S, Req, P> for Inline {
+    type Future = S::Future;
+
+    #[inline]
+    fn call(inner: &mut S, request: Req, _pass: Option<&P>) -> S::Future {
+        inner.call(request)
+    }
+}

@@ -1,0 +1,134 @@
+//! Who refused a request, and why.
+
+use std::{error::Error, fmt, sync::Arc, time::Duration};
+
+use http::StatusCode;
+
+/// A limiter's or a bulkhead's "no".
+///
+/// It is in the extensions of every response that a layer makes, and it is the error of a layer
+/// that fails instead of responding. With the `axum` feature it is a response, and with the `tonic`
+/// feature it converts into a `Status`, so a handler can return it with `?`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Refusal {
+    name: Arc<str>,
+    reason: Reason,
+    retry_after: Option<Duration>,
+}
+
+impl Refusal {
+    #[doc(hidden)]
+    #[inline]
+    pub fn new(name: Arc<str>, reason: Reason, retry_after: Option<Duration>) -> Self {
+        Self { name, reason, retry_after }
+    }
+
+    /// The name of the limiter or bulkhead that refused.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// Why it refused.
+    pub fn reason(&self) -> Reason {
+        self.reason
+    }
+
+    /// How long to wait before trying again, or `None` if waiting is not known to help.
+    pub fn retry_after(&self) -> Option<Duration> {
+        self.retry_after
+    }
+
+    /// 429 if the caller brought the refusal on itself, and 503 if it did not.
+    pub fn http_status(&self) -> StatusCode {
+        if self.reason.is_callers_own() {
+            StatusCode::TOO_MANY_REQUESTS
+        } else {
+            StatusCode::SERVICE_UNAVAILABLE
+        }
+    }
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "refused by {}: {}", self.name, self.reason)
+    }
+}
+
+impl Error for Refusal {}
+
+/// Why a request was refused.
+///
+/// The first four are the caller's own doing, and become 429 or `RESOURCE_EXHAUSTED`. The others
+/// become 503 or `UNAVAILABLE`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Reason {
+    /// The key has spent its quota.
+    OverQuota,
+    /// The key's compartment has all the permits, or all the places in the queue, that it may have.
+    CompartmentFull,
+    /// The request has no key, and such requests are refused.
+    MissingKey,
+    /// The call weighs more permits than its compartment can ever have.
+    TooHeavy,
+    /// The capacity that all callers share is in use.
+    Full,
+    /// The request waited as long as it may.
+    WaitTimedOut,
+    /// The bulkhead takes no new work.
+    Draining,
+    /// The store did not answer, and the failure policy refuses.
+    StoreUnavailable,
+    /// The call was started, kept its permit too long and was ended. It may have had effects.
+    HeldTooLong,
+}
+
+impl Reason {
+    /// Every reason, in the order of their discriminants.
+    pub(crate) const ALL: [Self; 9] = [
+        Self::OverQuota,
+        Self::CompartmentFull,
+        Self::MissingKey,
+        Self::TooHeavy,
+        Self::Full,
+        Self::WaitTimedOut,
+        Self::Draining,
+        Self::StoreUnavailable,
+        Self::HeldTooLong,
+    ];
+
+    /// A stable name in snake case, such as `over_quota`, as it appears in metrics and replies.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::OverQuota => "over_quota",
+            Self::CompartmentFull => "compartment_full",
+            Self::MissingKey => "missing_key",
+            Self::TooHeavy => "too_heavy",
+            Self::Full => "full",
+            Self::WaitTimedOut => "wait_timed_out",
+            Self::Draining => "draining",
+            Self::StoreUnavailable => "store_unavailable",
+            Self::HeldTooLong => "held_too_long",
+        }
+    }
+
+    pub(crate) fn is_callers_own(self) -> bool {
+        matches!(self, Self::OverQuota | Self::CompartmentFull | Self::MissingKey | Self::TooHeavy)
+    }
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::OverQuota => "the quota is spent",
+            Self::CompartmentFull => "this caller has too many calls in progress",
+            Self::MissingKey => "the request does not say who is calling",
+            Self::TooHeavy => "the call needs more permits than it can ever have",
+            Self::Full => "no capacity is free",
+            Self::WaitTimedOut => "no capacity came free in time",
+            Self::Draining => "no new work is being taken",
+            Self::StoreUnavailable => "the limit cannot be checked",
+            Self::HeldTooLong => "the call kept its permit too long",
+        })
+    }
+}

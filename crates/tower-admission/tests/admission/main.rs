@@ -1,0 +1,7 @@
+//! The shared machinery, driven through a gate that does as each test says.
+
+mod calls;
+mod replies;
+mod scripted;
+#[cfg(feature = "tonic")]
+mod status;

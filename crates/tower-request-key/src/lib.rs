@@ -1,1 +1,17 @@
-//! tower-request-key
+#![doc = include_str!("../README.md")]
+
+mod client_ip;
+mod error;
+mod extractor;
+mod key;
+mod ready_made;
+
+pub use client_ip::{ClientIp, ClientIpExtractor, client_ip};
+pub use error::{ConfigError, ParseKeyError};
+#[doc(hidden)]
+pub use extractor::Resolved;
+pub use extractor::{Extractor, from_fn};
+pub use key::Key;
+#[cfg(feature = "axum")]
+pub use ready_made::route;
+pub use ready_made::{bearer, extension, global, grpc_method, header};

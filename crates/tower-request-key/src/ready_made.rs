@@ -1,0 +1,133 @@
+//! Extractors for headers, extensions and what is being called.
+
+use std::any::type_name;
+
+use http::HeaderName;
+use http::header::AUTHORIZATION;
+use http::request::Parts;
+
+use crate::error::{BadSetting, ConfigError};
+use crate::{Extractor, Key};
+
+/// Far above any real `/package.Service/Method`.
+const MAX_GRPC_METHOD_BYTES: usize = 512;
+
+const OPTIONAL_CREDENTIAL_FIX: &str = "add a fallback such as `.or(key::client_ip())`, or choose \
+    `.refuse_if_missing()` or `.pass_if_missing()`";
+
+/// The [`Key::secret`] of a header's first value, without the spaces around it.
+///
+/// An empty value is a missing key. Callers can send a new value with each request and get a new
+/// quota for it, so authenticate the header first, or limit by [`client_ip`](crate::client_ip) too.
+///
+/// # Errors
+///
+/// If `name` is not a header name. Its letter case and the spaces around it don't matter.
+pub fn header(name: impl AsRef<str>) -> Result<Extractor, ConfigError> {
+    let name = header_name(name.as_ref())?;
+    let description = format!("header({name})");
+    Ok(Extractor::reading(description, OPTIONAL_CREDENTIAL_FIX, move |request: &Parts| {
+        secret(request.headers.get(&name)?.as_bytes())
+    }))
+}
+
+/// The [`Key::secret`] of the token in `Authorization: Bearer <token>`.
+///
+/// The token is not verified: see the warning on [`header`].
+pub fn bearer() -> Extractor {
+    Extractor::reading("bearer", OPTIONAL_CREDENTIAL_FIX, |request: &Parts| {
+        let value = request.headers.get(AUTHORIZATION)?.as_bytes().trim_ascii_start();
+        let (scheme, token) = value.split_at(value.iter().position(u8::is_ascii_whitespace)?);
+        if scheme.eq_ignore_ascii_case(b"bearer") { secret(token) } else { None }
+    })
+}
+
+/// A key from the request extension of type `T`, such as the user that an auth layer put there.
+///
+/// ```
+/// use tower_request_key::{self as key, Key};
+///
+/// #[derive(Clone)]
+/// struct User {
+///     id: u64,
+/// }
+///
+/// let by_user = key::extension(|user: &User| Key::from(user.id));
+///
+/// let (request, ()) = http::Request::get("/").extension(User { id: 7 }).body(())?.into_parts();
+/// assert_eq!(by_user.extract(&request), Some(Key::from(7)));
+/// # Ok::<(), http::Error>(())
+/// ```
+pub fn extension<T: Send + Sync + 'static>(
+    key: impl Fn(&T) -> Key + Send + Sync + 'static,
+) -> Extractor {
+    Extractor::reading(
+        format!("extension({})", type_name::<T>()),
+        "put the layer that inserts the extension outside this one, or add a fallback such as \
+         `.or(key::client_ip())`",
+        move |request: &Parts| request.extensions.get().map(&key),
+    )
+}
+
+/// The [`Key::new`] of the axum route's pattern, such as `/users/{id}`, whatever the HTTP method.
+///
+/// It is missing outside the router and in fallbacks. Needs the feature `axum`.
+#[cfg(feature = "axum")]
+pub fn route() -> Extractor {
+    Extractor::reading(
+        "route",
+        "add the layer with `Router::route_layer`, since there is no route outside the router or \
+         in a fallback",
+        |request: &Parts| {
+            Some(Key::new(request.extensions.get::<axum::extract::MatchedPath>()?.as_str()))
+        },
+    )
+}
+
+/// The [`Key::new`] of the gRPC method, such as `/shop.Invoices/Get`, on a server or a client.
+///
+/// It is missing unless the path ends in two protobuf names, 512 bytes at most. The caller chooses
+/// the path, so a method that doesn't exist has a key too.
+pub fn grpc_method() -> Extractor {
+    Extractor::reading(
+        "grpc_method",
+        "its path is not `/package.Service/Method`; keep the layer to gRPC services, or add a \
+         fallback with `.or(..)`",
+        |request: &Parts| method_in(request.uri.path()).map(Key::new),
+    )
+}
+
+/// [`Key::global`] for every request: one limit for all callers together.
+///
+/// For a request type other than HTTP, write `from_fn(|_: &Job| Some(Key::global()))`.
+pub fn global() -> Extractor {
+    Extractor::reading("global", "", |_: &Parts| Some(Key::global()))
+}
+
+pub(crate) fn header_name(typed: &str) -> Result<HeaderName, ConfigError> {
+    HeaderName::try_from(typed.trim()).map_err(|_| {
+        let shown = match typed.trim().split_once([':', '=']) {
+            Some((name, _)) => format!("{name}: …"),
+            None => typed.to_owned(),
+        };
+        ConfigError(BadSetting::HeaderName(shown))
+    })
+}
+
+fn secret(value: &[u8]) -> Option<Key> {
+    let value = value.trim_ascii();
+    (!value.is_empty()).then(|| Key::secret(value))
+}
+
+/// The last two segments, because a client puts its origin's path in front of them.
+fn method_in(path: &str) -> Option<&str> {
+    let (rest, method) = path.rsplit_once('/')?;
+    let (origin, service) = rest.rsplit_once('/')?;
+    let full_name = path.get(origin.len()..)?;
+    let is_name = |name: &str| {
+        !name.is_empty()
+            && name.bytes().all(|b| b.is_ascii_alphanumeric() || b == b'_' || b == b'.')
+    };
+    (full_name.len() <= MAX_GRPC_METHOD_BYTES && is_name(service) && is_name(method))
+        .then_some(full_name)
+}

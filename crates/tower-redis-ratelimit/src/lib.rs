@@ -4,4 +4,5 @@ mod error;
 mod store;
 
 pub use error::ConfigError;
-pub use store::{Cause, StoreError};
+pub use store::redis::{Credentials, RedisPool, RedisStore, RedisStoreBuilder, RedisStoreSnapshot};
+pub use store::{Cause, Health, StoreError};

@@ -1,0 +1,28 @@
+-- Uses every command that the limiters' scripts use, and leaves nothing behind.
+-- ARGV[1] is '1' if those scripts read Redis's clock.
+
+local key = KEYS[1]
+local commands = {
+  -- Redis checks its memory only at a script's first write, so that must be one that needs some.
+  { 'SET', key, '1', 'PX', '1000' },
+  { 'GET', key },
+  { 'MGET', key },
+  { 'PEXPIRE', key, '0' },
+  { 'ZADD', key, '0', 'a' },
+  { 'PEXPIRE', key, '1000' },
+  { 'ZRANGEBYLEX', key, '-', '+' },
+  { 'ZREM', key, 'b' },
+  { 'ZREMRANGEBYLEX', key, '-', '+' },
+}
+if ARGV[1] == '1' then
+  commands[#commands + 1] = { 'TIME' }
+end
+
+for _, command in ipairs(commands) do
+  local reply = redis.pcall(unpack(command))
+  if type(reply) == 'table' and reply.err then
+    -- Before 7.2, Redis does not say which command it denied.
+    return { err = reply.err .. ' [' .. command[1] .. ']' }
+  end
+end
+return 'ok'

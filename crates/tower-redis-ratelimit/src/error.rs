@@ -9,4 +9,8 @@ impl ConfigError {
     pub(crate) fn new(message: impl Into<String>) -> Self {
         Self(message.into())
     }
+
+    pub(crate) fn of_limiter(name: &str, problem: impl std::fmt::Display) -> Self {
+        Self(format!("limiter `{name}`: {problem}"))
+    }
 }

@@ -1,8 +1,29 @@
 //! One exact rate limit across a whole fleet, kept in Redis.
 
+mod algorithm;
+mod backend;
+mod clock;
 mod error;
+mod layer;
+mod limiter;
+mod monitor;
+mod quota;
+mod record;
+#[cfg(feature = "serde")]
+mod serde_text;
 mod store;
+mod usage;
 
+pub use tower_admission::{Fail, Reason, Refusal, Respond, ResponseBody, ResponseFuture, skip};
+pub use tower_request_key::{self as key, Key};
+
+pub use algorithm::Algorithm;
+pub use backend::FailurePolicy;
 pub use error::ConfigError;
+pub use layer::{Dialect, RateLimitLayer, RateLimitService, Receipts};
+pub use limiter::{RateLimiter, RateLimiterBuilder, RateLimiterSettings, Receipt};
+pub use monitor::{Decision, Outcome, RateLimiterSnapshot, Source};
+pub use quota::{Quota, Quotas};
 pub use store::redis::{Credentials, RedisPool, RedisStore, RedisStoreBuilder, RedisStoreSnapshot};
-pub use store::{Cause, Health, StoreError};
+pub use store::{Cause, Health, MemoryStore, Store, StoreError};
+pub use usage::{Standing, Usage};

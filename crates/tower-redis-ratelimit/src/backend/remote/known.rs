@@ -1,0 +1,80 @@
+//! What this instance knows of a record: the copy that came with the last reply.
+
+use crate::backend::verdict::{Ask, Ruling, Verdict};
+use crate::record::{Record, Terms};
+use crate::usage::Usages;
+use crate::{Algorithm, Quota, Quotas, Source};
+
+#[derive(Debug)]
+pub(super) struct Known {
+    pub(super) record: Record,
+    /// The quotas of the call that brought it.
+    pub(super) quotas: Quotas,
+    /// Redis's time when the script ran, which was between `sent` and `received` on our clock.
+    pub(super) ran_at: u64,
+    pub(super) sent: u64,
+    pub(super) received: u64,
+    /// How long the copy may refuse requests before Redis is asked again, and when that next is.
+    pub(super) recheck: u64,
+    pub(super) recheck_at: u64,
+}
+
+impl Known {
+    /// The latest that Redis's clock can show now. What doesn't fit even then is surely refused.
+    #[inline]
+    pub(super) fn latest_time(&self, now: u64) -> u64 {
+        self.ran_at + now.saturating_sub(self.sent)
+    }
+
+    /// The earliest that Redis's clock can show now. A wait counted from then is surely enough.
+    #[inline]
+    pub(super) fn earliest_time(&self, now: u64) -> u64 {
+        self.ran_at + now.saturating_sub(self.received)
+    }
+
+    /// Refuses a request that cannot fit, unless it is the one that gets to ask Redis again.
+    #[inline]
+    pub(super) fn refusal(
+        &mut self,
+        algorithm: Algorithm,
+        ask: Ask<'_>,
+        now: u64,
+    ) -> Option<Verdict> {
+        let terms = Terms { algorithm, quotas: ask.quotas, now: self.latest_time(now) };
+        let ready = self.record.ready_at(terms, ask.cost);
+        if ready <= terms.now + ask.wait || !self.record.tells_ready(terms, ask.cost) {
+            return None;
+        }
+        if now >= self.recheck_at {
+            self.recheck_at = now + self.recheck;
+            return None;
+        }
+        let ruling = Ruling::refuse_until(ready, self.earliest_time(now));
+        Some(Verdict { ruling, source: Source::Cache, usage: self.record.usage(terms) })
+    }
+
+    /// Each quota's usage, not counting `unspent` tokens that Redis has charged.
+    #[inline]
+    pub(super) fn usage(
+        &self,
+        algorithm: Algorithm,
+        quotas: &[Quota],
+        now: u64,
+        unspent: u64,
+    ) -> Usages {
+        let mut all = self.record.usage(Terms { algorithm, quotas, now: self.earliest_time(now) });
+        for usage in &mut all {
+            usage.used = usage.used.saturating_sub(unspent);
+        }
+        all
+    }
+
+    pub(super) fn is_blocked(&self, now: u64) -> bool {
+        self.record.blocked_until > self.earliest_time(now)
+    }
+
+    /// The record, unless Redis may rightly have let it expire.
+    pub(super) fn unexpired(&self, now: u64) -> Option<&Record> {
+        (self.record.expires > self.latest_time(now)).then_some(&self.record)
+    }
+}

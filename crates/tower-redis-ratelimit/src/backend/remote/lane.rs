@@ -1,0 +1,212 @@
+//! Everything that this instance has to do with one record.
+//!
+//! A lane has at most one call to Redis under way. What arrives meanwhile waits in its queue, and
+//! leaves together in the next call.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use parking_lot::Mutex;
+use tokio::sync::oneshot;
+
+use super::Shared;
+use super::known::Known;
+use super::lease::Leases;
+use super::pending::Answer;
+use super::queue::{Job, Queue, Unsettled, Waiter};
+use crate::backend::failure::LocalCount;
+use crate::backend::verdict::{Ask, Booking, Place, Verdict};
+use crate::record::{Op, Terms};
+use crate::store::redis::slot;
+use crate::usage::{Standing, Usage, Usages};
+use crate::{Cause, Quota, Quotas, StoreError};
+
+pub(super) struct Lane {
+    pub(super) shared: Arc<Shared>,
+    pub(super) name: Box<[u8]>,
+    pub(super) slot: u16,
+    pub(super) state: Mutex<State>,
+}
+
+#[derive(Default)]
+pub(super) struct State {
+    /// Boxed, since most keys never take a lease.
+    pub(super) leases: Option<Box<Leases>>,
+    pub(super) known: Option<Known>,
+    pub(super) queue: Queue,
+    local: LocalCount,
+    /// Whether the store has this lane, to send or awaiting a reply.
+    pub(super) submitted: bool,
+    /// Whether the next call carries the known record, because Redis has lost it.
+    pub(super) repairing: bool,
+    /// Whether a task is doing this lane's chores.
+    pub(super) tended: bool,
+}
+
+/// A verdict, or where one will arrive.
+#[expect(clippy::large_enum_variant, reason = "a verdict at once must not allocate")]
+pub(super) enum Taken {
+    Decided(Verdict),
+    Queued(Answer<Verdict>),
+}
+
+impl Lane {
+    pub(super) fn new(shared: &Arc<Shared>, name: Vec<u8>) -> Arc<Self> {
+        Arc::new(Self {
+            shared: Arc::clone(shared),
+            slot: slot::of(&name),
+            name: name.into(),
+            state: Mutex::default(),
+        })
+    }
+
+    #[inline]
+    pub(super) fn take(self: &Arc<Self>, ask: Ask<'_>, now: u64) -> Taken {
+        let state = &mut *self.state.lock();
+        if self.shared.tuning.lease > 0 {
+            let leases = state.leases.get_or_insert_default();
+            leases.note_demand(&self.shared, ask, now);
+            if let Some(verdict) = leases.spend(&self.shared, state.known.as_ref(), ask, now) {
+                if leases.top_up_is_due(now) {
+                    self.submit(state);
+                }
+                return Taken::Decided(verdict);
+            }
+        }
+        if !state.queue.has_corrections()
+            && let Some(known) = &mut state.known
+            && let Some(verdict) = known.refusal(self.shared.algorithm, ask, now)
+        {
+            return Taken::Decided(verdict);
+        }
+        self.enqueue_request(state, ask, now)
+    }
+
+    fn enqueue_request(self: &Arc<Self>, state: &mut State, ask: Ask<'_>, now: u64) -> Taken {
+        if let Err(cause) = self.claim_place() {
+            return Taken::Decided(self.decide_without_redis(state, ask, now, cause));
+        }
+        let (sender, answer) = oneshot::channel();
+        self.enqueue(state, ask.quotas, ask.op(), Waiter::Request(sender), now);
+        Taken::Queued(answer)
+    }
+
+    /// Applies the failure policy to a request that Redis did not answer.
+    pub(super) fn fall_back(&self, ask: Ask<'_>, now: u64, cause: Cause) -> Verdict {
+        self.decide_without_redis(&mut self.state.lock(), ask, now, cause)
+    }
+
+    fn decide_without_redis(
+        &self,
+        state: &mut State,
+        ask: Ask<'_>,
+        now: u64,
+        cause: Cause,
+    ) -> Verdict {
+        let terms = self.terms(state, ask.quotas, now);
+        let seen = state.known.as_ref().map(|known| &known.record);
+        self.shared.failure.decide(seen, &mut state.local, terms, ask, cause)
+    }
+
+    /// Queues an operation whose caller waits for the key's standing.
+    pub(super) fn run(
+        self: &Arc<Self>,
+        quotas: &[Quota],
+        op: Op,
+        now: u64,
+    ) -> Result<Answer<Standing>, StoreError> {
+        self.shared.store.available(self.slot)?;
+        self.claim_place().map_err(|cause| {
+            StoreError::not_run(cause, "too many requests are already waiting for Redis")
+        })?;
+        let (sender, answer) = oneshot::channel();
+        self.enqueue(&mut self.state.lock(), quotas, op, Waiter::Operator(sender), now);
+        Ok(answer)
+    }
+
+    pub(super) fn refund(
+        self: &Arc<Self>,
+        quotas: &[Quota],
+        booking: Booking,
+        usage: &[Usage],
+        amount: u64,
+        now: u64,
+    ) {
+        let state = &mut *self.state.lock();
+        if booking.place == Place::Local {
+            let terms = self.terms(state, quotas, now);
+            return self.shared.failure.refund(&mut state.local, terms, booking, usage, amount);
+        }
+        if booking.place == Place::Lease
+            && state.leases.as_mut().is_some_and(|leases| leases.put_back(booking, amount))
+        {
+            return;
+        }
+        for op in booking.refunds(self.shared.algorithm, usage, amount) {
+            self.correct_locked(state, quotas, op, now);
+        }
+    }
+
+    /// Queues an operation that nobody waits for. It is kept until Redis can take it.
+    pub(super) fn correct(self: &Arc<Self>, quotas: &[Quota], op: Op, now: u64) {
+        self.correct_locked(&mut self.state.lock(), quotas, op, now);
+    }
+
+    fn correct_locked(self: &Arc<Self>, state: &mut State, quotas: &[Quota], op: Op, now: u64) {
+        if state.queue.add_to_debt(quotas, op) {
+            return;
+        }
+        if self.shared.unsettled.load(Ordering::Relaxed) >= self.shared.store.options().max_queued {
+            return self.shared.give_up("too many are already waiting for Redis");
+        }
+        self.enqueue(state, quotas, op, Waiter::Nobody(Unsettled::new(&self.shared)), now);
+    }
+
+    /// The usage as last seen, less what this instance holds on lease.
+    pub(super) fn usage(&self, quotas: &[Quota], now: u64) -> Option<Usages> {
+        let state = self.state.lock();
+        let leased = state.leases.as_ref().map_or(0, |leases| leases.held(now));
+        Some(state.known.as_ref()?.usage(self.shared.algorithm, quotas, now, leased))
+    }
+
+    /// Whether forgetting this lane would lose a lease, a correction or a block.
+    pub(super) fn is_held(&self, now: u64) -> bool {
+        let state = self.state.lock();
+        state.tended || state.known.as_ref().is_some_and(|known| known.is_blocked(now))
+    }
+
+    fn terms<'a>(&self, state: &State, quotas: &'a [Quota], now: u64) -> Terms<'a> {
+        let now = state.known.as_ref().map_or(now, |known| known.latest_time(now));
+        Terms { algorithm: self.shared.algorithm, quotas, now }
+    }
+
+    /// Takes one of the store's places for waiting requests.
+    fn claim_place(&self) -> Result<(), Cause> {
+        let store = &self.shared.store;
+        store.available(self.slot).map_err(|error| error.cause())?;
+        if store.queued().fetch_add(1, Ordering::Relaxed) >= store.options().max_queued {
+            store.queued().fetch_sub(1, Ordering::Relaxed);
+            return Err(Cause::QueueFull);
+        }
+        Ok(())
+    }
+
+    fn enqueue(
+        self: &Arc<Self>,
+        state: &mut State,
+        quotas: &[Quota],
+        op: Op,
+        waiter: Waiter,
+        now: u64,
+    ) {
+        state.queue.push(Job { quotas: Quotas::checked(quotas), op, waiter, queued_at: now });
+        self.submit(state);
+    }
+
+    pub(super) fn submit(self: &Arc<Self>, state: &mut State) {
+        if !state.submitted {
+            state.submitted = true;
+            self.shared.store.submit(Arc::<Self>::clone(self));
+        }
+    }
+}

@@ -1,0 +1,195 @@
+//! A key's lanes: usually one, or one for each shard of its quota.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+
+use super::lane::{Lane, Taken};
+use super::pending::{Answer, Pending};
+use crate::backend::table::Value;
+use crate::backend::verdict::{Ask, Ruling, Verdict};
+use crate::backend::{Change, Settlement, Step};
+use crate::record::Op;
+use crate::usage::{Standing, Usage};
+use crate::{Algorithm, Quota, StoreError};
+
+#[derive(Clone)]
+pub(super) struct Shards {
+    lanes: SmallVec<[Arc<Lane>; 1]>,
+    /// The lane that the next request tries first.
+    next: usize,
+}
+
+impl Value for Shards {
+    fn is_held(&self, now: u64) -> bool {
+        self.lanes.iter().any(|lane| lane.is_held(now))
+    }
+}
+
+impl Shards {
+    pub(super) fn new(lanes: impl Iterator<Item = Arc<Lane>>) -> Self {
+        let lanes: SmallVec<_> = lanes.collect();
+        Self { next: fastrand::usize(..lanes.len()), lanes }
+    }
+
+    pub(super) fn lanes(&self) -> &[Arc<Lane>] {
+        &self.lanes
+    }
+
+    #[inline]
+    pub(super) fn take(&mut self, ask: Ask<'_>, now: u64) -> Step {
+        let [lane] = &self.lanes[..] else {
+            self.next = (self.next + 1) % self.lanes.len();
+            return Round { at: self.next, tried: 0, refusal: None }.go(self, ask, now);
+        };
+        match lane.take(ask, now) {
+            Taken::Decided(verdict) => Step::Decided(verdict),
+            Taken::Queued(answer) => Step::Pending(Pending::new(lane, answer, now, None)),
+        }
+    }
+
+    /// A refund goes where the charge went. A debt is spread, so that every shard feels it.
+    pub(super) fn settle(&self, settlement: Settlement<'_>, now: u64) {
+        let Settlement { booking, quotas, usage, change } = settlement;
+        let (count, own) = (self.lanes.len(), usize::from(booking.shard));
+        match change {
+            Change::Less(amount) => {
+                // Of one shard's level, only the charge itself is certain.
+                let level = |usage: &Usage| Usage {
+                    used: if count > 1 { amount } else { usage.used },
+                    ..*usage
+                };
+                let usage: SmallVec<[Usage; 2]> = usage.iter().map(level).collect();
+                self.lanes[own].refund(&self.quotas(own, quotas), booking, &usage, amount, now);
+            }
+            Change::More(whole) => {
+                for (index, lane) in self.lanes.iter().enumerate() {
+                    let amount = part(whole, (index + count - own) % count, count);
+                    if amount > 0 {
+                        lane.correct(&self.quotas(index, quotas), Op::Force { amount }, now);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Queues an operation on every shard.
+    pub(super) fn run(
+        &self,
+        quotas: &[Quota],
+        op: Op,
+        now: u64,
+    ) -> Result<Vec<Answer<Standing>>, StoreError> {
+        let run = |(index, lane): (usize, &Arc<Lane>)| {
+            let op = match op {
+                Op::Raise { used } => Op::Raise { used: part(used, index, self.lanes.len()) },
+                op => op,
+            };
+            lane.run(&self.quotas(index, quotas), op, now)
+        };
+        self.lanes.iter().enumerate().map(run).collect()
+    }
+
+    pub(super) fn quotas(&self, index: usize, whole: &[Quota]) -> SmallVec<[Quota; 2]> {
+        let part = |whole| part(whole, index, self.lanes.len());
+        whole
+            .iter()
+            .map(|quota| Quota { limit: part(quota.limit), burst: part(quota.burst), ..*quota })
+            .collect()
+    }
+}
+
+/// Part `index` of `count`. The parts add up to the whole.
+fn part(whole: u64, index: usize, count: usize) -> u64 {
+    whole / count as u64 + u64::from((index as u64) < whole % count as u64)
+}
+
+/// The standing of a key, from that of its shards.
+pub(super) fn sum(
+    algorithm: Algorithm,
+    quotas: &[Quota],
+    shards: impl IntoIterator<Item = Standing>,
+) -> Standing {
+    let usage =
+        quotas.iter().map(|quota| Usage::unused(*quota, algorithm.capacity(quota))).collect();
+    shards.into_iter().fold(Standing { usage, blocked_for: 0 }, |mut sum, shard| {
+        sum.usage.iter_mut().zip(&shard.usage).for_each(|(sum, part)| sum.add_shard(part));
+        Standing { blocked_for: sum.blocked_for.max(shard.blocked_for), ..sum }
+    })
+}
+
+/// One request's way round the shards. It is refused only when all of them have refused it.
+pub(super) struct Round {
+    pub(super) at: usize,
+    tried: usize,
+    /// The most hopeful refusal so far.
+    refusal: Option<Verdict>,
+}
+
+impl Round {
+    fn go(mut self, shards: &Shards, ask: Ask<'_>, now: u64) -> Step {
+        loop {
+            let (lane, quotas) = (&shards.lanes[self.at], shards.quotas(self.at, ask.quotas));
+            match lane.take(Ask { quotas: &quotas, ..ask }, now) {
+                Taken::Decided(verdict) => {
+                    if let Some(verdict) = self.hear(shards, verdict, ask, now) {
+                        return Step::Decided(verdict);
+                    }
+                }
+                Taken::Queued(answer) => {
+                    let rest = Box::new((self, shards.clone()));
+                    return Step::Pending(Pending::new(lane, answer, now, Some(rest)));
+                }
+            }
+        }
+    }
+
+    /// Goes on after the verdict of the shard that had to be waited for.
+    pub(super) fn resume(
+        mut self,
+        shards: &Shards,
+        verdict: Verdict,
+        ask: Ask<'_>,
+        now: u64,
+    ) -> Step {
+        match self.hear(shards, verdict, ask, now) {
+            Some(verdict) => Step::Decided(verdict),
+            None => self.go(shards, ask, now),
+        }
+    }
+
+    /// Takes one shard's verdict, and gives the key's if that settles it.
+    fn hear(
+        &mut self,
+        shards: &Shards,
+        mut verdict: Verdict,
+        ask: Ask<'_>,
+        now: u64,
+    ) -> Option<Verdict> {
+        if let Ruling::Admit(booking) = &mut verdict.ruling {
+            booking.shard = self.at as u8;
+        } else {
+            // A shard that could not be asked may have had room, so its 503 beats any 429.
+            let hope = |verdict: &Verdict| match verdict.ruling {
+                Ruling::Refuse(retry) => retry.unwrap_or(u64::MAX),
+                _ => 0,
+            };
+            if let Some(earlier) = self.refusal.take_if(|earlier| hope(earlier) <= hope(&verdict)) {
+                verdict = earlier;
+            }
+            self.tried += 1;
+            if self.tried < shards.lanes.len() {
+                (self.at, self.refusal) = ((self.at + 1) % shards.lanes.len(), Some(verdict));
+                return None;
+            }
+        }
+        let known = shards.lanes.iter().enumerate().filter_map(|(index, lane)| {
+            Some(Standing {
+                usage: lane.usage(&shards.quotas(index, ask.quotas), now)?,
+                blocked_for: 0,
+            })
+        });
+        verdict.usage = sum(shards.lanes[0].shared.algorithm, ask.quotas, known).usage;
+        Some(verdict)
+    }
+}

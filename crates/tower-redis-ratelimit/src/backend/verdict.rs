@@ -1,0 +1,143 @@
+//! A request for quota, and the answer to it.
+
+use crate::record::{Effect, NEVER, Op, Record, Terms};
+use crate::usage::{Usage, Usages};
+use crate::{Algorithm, Quota, Source};
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Ask<'a> {
+    pub(crate) quotas: &'a [Quota],
+    pub(crate) cost: u64,
+    /// How far ahead the request's turn may be.
+    pub(crate) wait: u64,
+}
+
+impl Ask<'_> {
+    #[inline]
+    pub(super) fn op(&self) -> Op {
+        Op::Take { cost: self.cost, count: 1, wait: self.wait }
+    }
+}
+
+#[derive(Debug, Clone)]
+pub(crate) struct Verdict {
+    pub(crate) ruling: Ruling,
+    pub(crate) source: Source,
+    /// Always one entry a quota, but only `usage()` tells whether the numbers mean anything.
+    pub(crate) usage: Usages,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(crate) enum Ruling {
+    Admit(Booking),
+    /// Over the quota, for this many microseconds if the request can ever fit.
+    Refuse(Option<u64>),
+    /// Refused only because the store gave no answer.
+    Shed(Option<u64>),
+}
+
+/// Where an admitted request was charged, which is what a refund needs to know.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Booking {
+    pub(crate) place: Place,
+    pub(crate) shard: u8,
+    /// The store's time of the charge. A lease's tokens end up anywhere from `from` to `to`.
+    pub(crate) from: u64,
+    pub(crate) to: u64,
+    /// The record's last reset at the time. A later one voids the refund.
+    pub(crate) reset_at: u64,
+    /// How long the request must wait for its turn.
+    pub(crate) wait: u64,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum Place {
+    /// Not charged, or not known to be.
+    #[default]
+    Nowhere,
+    Store,
+    Lease,
+    /// The count that the `local` failure policy keeps.
+    Local,
+}
+
+impl Ruling {
+    /// The ruling on one request that `record` admitted or refused, at `now`, with `effect`.
+    #[inline]
+    pub(super) fn of(effect: Effect, record: &Record, now: u64, place: Place) -> Self {
+        let Effect { granted, time } = effect;
+        if granted == 0 {
+            return Self::refuse_until(time, now);
+        }
+        let wait = time.saturating_sub(now.max(record.updated));
+        let reset_at = record.reset_at;
+        Self::Admit(Booking { place, shard: 0, from: time, to: time, reset_at, wait })
+    }
+
+    #[inline]
+    pub(super) fn refuse_until(ready: u64, now: u64) -> Self {
+        Self::Refuse((ready < NEVER).then(|| ready.saturating_sub(now)))
+    }
+}
+
+impl Verdict {
+    /// Decides on a record that is at hand.
+    #[inline]
+    pub(super) fn take(
+        record: &mut Record,
+        terms: Terms<'_>,
+        op: Op,
+        place: Place,
+        source: Source,
+    ) -> Self {
+        let effect = record.apply(terms, op);
+        Self {
+            ruling: Ruling::of(effect, record, terms.now, place),
+            source,
+            usage: record.usage(terms),
+        }
+    }
+
+    /// A verdict given without knowing the usage.
+    pub(crate) fn blind(
+        ruling: Ruling,
+        source: Source,
+        algorithm: Algorithm,
+        quotas: &[Quota],
+    ) -> Self {
+        let usage = quotas.iter().map(|quota| Usage::unused(*quota, algorithm.capacity(quota)));
+        Self { ruling, source, usage: usage.collect() }
+    }
+
+    /// Each quota's usage, or nothing if that is unknown.
+    #[inline]
+    pub(crate) fn usage(&self) -> &[Usage] {
+        match self.ruling {
+            Ruling::Admit(Booking { place: Place::Nowhere, .. }) | Ruling::Shed(_) => &[],
+            _ => &self.usage,
+        }
+    }
+
+    /// The quotas that `cost` did not fit.
+    pub(crate) fn violated(&self, cost: u64) -> impl Iterator<Item = &Usage> {
+        let refused = matches!(self.ruling, Ruling::Refuse(_));
+        self.usage.iter().filter(move |usage| refused && usage.used + cost > usage.capacity)
+    }
+}
+
+impl Booking {
+    /// The operations that give `amount` of this charge back. `usage` is what the charge left.
+    pub(super) fn refunds(
+        self,
+        algorithm: Algorithm,
+        usage: &[Usage],
+        amount: u64,
+    ) -> impl Iterator<Item = Op> {
+        let Self { from, to, reset_at, place, .. } = self;
+        let refund = move |level, only| Op::Refund { amount, from, to, level, reset_at, only };
+        // Each bucket has a level of its own. That of a leased token is unknown, but at least itself.
+        let apart = algorithm == Algorithm::TokenBucket && place != Place::Lease;
+        let each = usage.iter().zip(1..).map(move |(usage, only)| refund(usage.used, only));
+        each.filter(move |_| apart).chain((!apart).then(|| refund(amount, 0)))
+    }
+}

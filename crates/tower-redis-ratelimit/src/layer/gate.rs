@@ -1,0 +1,227 @@
+//! Asks a layer's limits about one request.
+
+use std::fmt;
+use std::sync::Arc;
+
+use http::{Extensions, Response, StatusCode, response};
+use smallvec::SmallVec;
+use tower_admission::{Denial, Gate, Pass, Reason, Refusal, Verdict};
+use tower_request_key::{Extractor, Key, Resolved};
+
+use super::headers::{Dialects, Headers, policy_name};
+use super::receipts::{Charges, Receipts};
+use crate::limiter::{Checking, Refused, Waiting};
+use crate::{Quotas, RateLimiter, Receipt};
+
+type Read<R, T> = Arc<dyn Fn(&R) -> T + Send + Sync>;
+
+pub(super) struct Limit<R> {
+    limiter: RateLimiter,
+    key: Extractor<R>,
+    pub(super) cost: Option<Read<R, u64>>,
+    pub(super) quotas: Option<Read<R, Option<Quotas>>>,
+}
+
+pub(super) struct Limits<R> {
+    pub(super) limits: Vec<Limit<R>>,
+    pub(super) dialects: Dialects,
+    pub(super) refund_if: Option<Read<response::Parts, bool>>,
+}
+
+/// What one limit has read from a request.
+enum Claim {
+    Charge { key: Key, cost: u64, quotas: Option<Quotas> },
+    MissingKey,
+}
+
+/// A request on its way through the limits.
+struct Progress {
+    charges: Charges,
+    dialects: Dialects,
+    refund_if: Option<Read<response::Parts, bool>>,
+}
+
+/// What an admitted request holds until its response starts.
+pub struct Admitted {
+    receipts: Receipts,
+    headers: Option<Headers>,
+    refund_if: Option<Read<response::Parts, bool>>,
+}
+
+impl<R> Limit<R> {
+    pub(super) fn new(limiter: RateLimiter, key: Extractor<R>) -> Self {
+        Self { limiter, key, cost: None, quotas: None }
+    }
+
+    #[inline]
+    fn read(&self, request: &R) -> Option<Claim> {
+        let key = match self.key.resolve(request) {
+            Resolved::Key(key) => key,
+            Resolved::Anonymous => {
+                self.limiter.monitor().record_anonymous();
+                Key::anonymous()
+            }
+            Resolved::Refuse if !self.limiter.settings().shadow => return Some(Claim::MissingKey),
+            Resolved::Refuse | Resolved::Pass => return None,
+        };
+        let cost = self.cost.as_ref().map_or(1, |cost| cost(request));
+        Some(Claim::Charge {
+            key,
+            cost,
+            quotas: self.quotas.as_ref().and_then(|read| read(request)),
+        })
+    }
+}
+
+impl<R> Limits<R> {
+    pub(super) fn new(first: Limit<R>) -> Self {
+        Self { limits: vec![first], dialects: Dialects::ALL, refund_if: None }
+    }
+}
+
+impl<R> Gate<R> for Limits<R> {
+    type Pass = Admitted;
+
+    fn admit(&self, request: &R) -> Verdict<Admitted> {
+        let (dialects, refund_if) = (self.dialects, self.refund_if.clone());
+        let mut progress = Progress { charges: Charges::new(), dialects, refund_if };
+        let mut claims =
+            self.limits.iter().filter_map(|limit| Some((&limit.limiter, limit.read(request)?)));
+        while let Some((limiter, claim)) = claims.next() {
+            match progress.begin(limiter, claim) {
+                Ok(None) => {}
+                Err(denial) => return Verdict::Refuse(denial),
+                Ok(Some((waiting, cost))) => {
+                    // The request cannot be borrowed while waiting, so the rest is read from it now.
+                    let rest = claims.map(|(limiter, claim)| (limiter.clone(), claim)).collect();
+                    return Verdict::Wait(Box::pin(progress.wait(
+                        limiter.clone(),
+                        (waiting, cost),
+                        rest,
+                    )));
+                }
+            }
+        }
+        Verdict::Admit(progress.admit())
+    }
+}
+
+impl Progress {
+    /// Asks one limit. Gives what to wait for, if it cannot answer at once.
+    #[inline]
+    fn begin(
+        &mut self,
+        limiter: &RateLimiter,
+        claim: Claim,
+    ) -> Result<Option<(Waiting, u64)>, Denial> {
+        let Claim::Charge { key, cost, quotas } = claim else {
+            self.charges.drain(..).for_each(Receipt::refund);
+            return Err(Refusal::new(limiter.shared_name(), Reason::MissingKey, None).into());
+        };
+        match limiter.begin(key, cost, quotas.as_ref()) {
+            Checking::Done(decided) => self.hear(decided, cost).map(|()| None),
+            Checking::Waiting(waiting) => Ok(Some((waiting, cost))),
+        }
+    }
+
+    async fn wait(
+        mut self,
+        limiter: RateLimiter,
+        (waiting, cost): (Waiting, u64),
+        rest: Vec<(RateLimiter, Claim)>,
+    ) -> Result<Admitted, Denial> {
+        let mut deadline = None;
+        let decided = waiting.finish(&limiter, &mut deadline).await;
+        self.hear(decided, cost)?;
+        for (limiter, claim) in rest {
+            if let Some((waiting, cost)) = self.begin(&limiter, claim)? {
+                let decided = waiting.finish(&limiter, &mut deadline).await;
+                self.hear(decided, cost)?;
+            }
+        }
+        Ok(self.admit())
+    }
+
+    #[inline]
+    fn hear(&mut self, decided: Result<Receipt, Refused>, cost: u64) -> Result<(), Denial> {
+        decided
+            .map(|receipt| self.charges.push(receipt))
+            .map_err(|refused| self.deny(&refused, cost))
+    }
+
+    fn deny(&mut self, Refused { refusal, verdict }: &Refused, cost: u64) -> Denial {
+        self.charges.drain(..).for_each(Receipt::refund);
+        let mut denial = Denial::from(refusal.clone());
+        if verdict.usage.len() > 1 {
+            for usage in verdict.violated(cost) {
+                denial.add_violated_policy(policy_name(refusal.name(), &usage.quota).into());
+            }
+        }
+        if let Some(headers) = Headers::of_refusal(self.dialects, refusal, verdict.usage(), cost) {
+            headers.add_to(denial.headers_mut());
+        }
+        denial
+    }
+
+    #[inline]
+    fn admit(self) -> Admitted {
+        let limits: SmallVec<[_; 2]> =
+            self.charges.iter().map(|receipt| (receipt.limiter(), receipt.announced())).collect();
+        let headers = Headers::of_admission(self.dialects, &limits);
+        drop(limits);
+        Admitted { receipts: Receipts::new(self.charges), headers, refund_if: self.refund_if }
+    }
+}
+
+impl Pass for Admitted {
+    #[inline]
+    fn on_request(&mut self, extensions: &mut Extensions) {
+        self.receipts.insert_into(extensions);
+    }
+
+    #[inline]
+    fn on_response(&mut self, head: &mut response::Parts) {
+        if self.refund_if.as_ref().is_some_and(|matches| matches(head)) {
+            self.receipts.refund_own();
+        }
+        if let Some(headers) = self.headers.take() {
+            headers.add_to(&mut head.headers);
+        }
+    }
+
+    fn on_error(&mut self) {
+        let (mut head, ()) = Response::new(()).into_parts();
+        head.status = StatusCode::INTERNAL_SERVER_ERROR;
+        self.on_response(&mut head);
+    }
+}
+
+impl<R> Clone for Limits<R> {
+    fn clone(&self) -> Self {
+        let limits = self.limits.iter().map(|Limit { limiter, key, cost, quotas }| Limit {
+            limiter: limiter.clone(),
+            key: key.clone(),
+            cost: cost.clone(),
+            quotas: quotas.clone(),
+        });
+        Self {
+            limits: limits.collect(),
+            dialects: self.dialects,
+            refund_if: self.refund_if.clone(),
+        }
+    }
+}
+
+impl<R> fmt::Debug for Limits<R> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_list()
+            .entries(self.limits.iter().map(|limit| (&limit.limiter, &limit.key)))
+            .finish()
+    }
+}
+
+impl fmt::Debug for Admitted {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.receipts.fmt(f)
+    }
+}

@@ -1,0 +1,226 @@
+//! The headers that tell a caller how it stands.
+
+use std::time::SystemTime;
+
+use bytes::Bytes;
+use http::header::{Entry, RETRY_AFTER};
+use http::{HeaderMap, HeaderName, HeaderValue};
+use tower_admission::Refusal;
+
+use crate::clock::{SECOND, epoch_micros, micros};
+use crate::{Quota, Usage};
+
+static POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
+static RATE_LIMIT: HeaderName = HeaderName::from_static("ratelimit");
+static X_LIMIT: HeaderName = HeaderName::from_static("x-ratelimit-limit");
+static X_REMAINING: HeaderName = HeaderName::from_static("x-ratelimit-remaining");
+static X_RESET: HeaderName = HeaderName::from_static("x-ratelimit-reset");
+
+/// The largest integer that a structured field can hold.
+const MAX_INTEGER: u64 = 999_999_999_999_999;
+
+/// A family of rate limit headers.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Dialect {
+    /// `RateLimit-Policy: "api";q=100;w=60` and `RateLimit: "api";r=50;t=30`, as in drafts 08 to 11
+    /// of the IETF's specification.
+    IetfDraft11,
+    /// `X-RateLimit-Limit`, `-Remaining` and `-Reset` (in epoch seconds), for the tightest quota.
+    XRateLimit,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Dialects {
+    ietf: bool,
+    x: bool,
+}
+
+impl Dialects {
+    pub(super) const ALL: Self = Self { ietf: true, x: true };
+}
+
+impl FromIterator<Dialect> for Dialects {
+    fn from_iter<I: IntoIterator<Item = Dialect>>(dialects: I) -> Self {
+        dialects.into_iter().fold(Self { ietf: false, x: false }, |chosen, dialect| match dialect {
+            Dialect::IetfDraft11 => Self { ietf: true, ..chosen },
+            Dialect::XRateLimit => Self { x: true, ..chosen },
+        })
+    }
+}
+
+/// A limiter's name, and how its quotas stand.
+type Limit<'a> = (&'a str, &'a [Usage]);
+
+/// The five values, written at the time of the decision into one buffer.
+pub(super) struct Headers {
+    text: Vec<u8>,
+    /// Where each value ends. One that is left out is empty.
+    ends: [u32; 5],
+    /// What remains of the tightest quota, and the longest `t`.
+    remaining: u64,
+    longest: u64,
+}
+
+impl Headers {
+    #[inline]
+    pub(super) fn of_admission(dialects: Dialects, limits: &[Limit<'_>]) -> Option<Self> {
+        Self::write(dialects, limits, |_| true)
+    }
+
+    /// `Retry-After` must not be earlier than any `t`, so `RateLimit` lists only what it covers.
+    pub(super) fn of_refusal(
+        dialects: Dialects,
+        refusal: &Refusal,
+        usage: &[Usage],
+        cost: u64,
+    ) -> Option<Self> {
+        let retry = refusal.retry_after().map_or(u64::MAX, micros);
+        let mut usage = smallvec::SmallVec::<[Usage; 2]>::from_slice(usage);
+        // A key that is refused though every quota has room is blocked, or behind waiting requests.
+        if usage.iter().all(|usage| usage.used + cost <= usage.capacity) {
+            for usage in &mut usage {
+                (usage.used, usage.more_in) = (usage.capacity, retry);
+            }
+        }
+        Self::write(dialects, &[(refusal.name(), &usage)], |usage| usage.more_in <= retry)
+    }
+
+    #[inline]
+    fn write(
+        dialects: Dialects,
+        limits: &[Limit<'_>],
+        listed: impl Fn(&Usage) -> bool,
+    ) -> Option<Self> {
+        let all = || limits.iter().flat_map(|(_, usage)| *usage).filter(|usage| listed(usage));
+        let tightest = all().min_by_key(|usage| (usage.remaining(), u64::MAX - usage.more_in));
+        let tightest = tightest.filter(|_| dialects.ietf || dialects.x)?;
+        let longest = all().fold(0, |longest, usage| usage.more_in.max(longest)).div_ceil(SECOND);
+        let mut text = Text(Vec::with_capacity(128));
+        let mut ends = [0; 5];
+        if dialects.ietf {
+            ends[0] = text.list(
+                limits,
+                |_| true,
+                |text, usage| {
+                    text.number(";q=", usage.quota.limit);
+                    if usage.quota.window % SECOND == 0 {
+                        text.number(";w=", usage.quota.window / SECOND);
+                    }
+                },
+            );
+            ends[1] = text.list(limits, &listed, |text, usage| {
+                text.number(";r=", usage.remaining());
+                text.number(";t=", usage.more_in.div_ceil(SECOND));
+            });
+        }
+        if dialects.x {
+            let reset = epoch_micros(SystemTime::now()).saturating_add(tightest.more_in);
+            ends[2] = text.number("", tightest.capacity);
+            ends[3] = text.number("", tightest.remaining());
+            ends[4] = text.number("", reset.div_ceil(SECOND));
+        }
+        Some(Self { text: text.0, ends, remaining: tightest.remaining(), longest })
+    }
+
+    /// Adds to what an inner layer wrote: the lists grow, and the tightest limit fills the rest.
+    #[inline]
+    pub(super) fn add_to(self, headers: &mut HeaderMap) {
+        let (text, ends) = (Bytes::from(self.text), self.ends.map(|end| end as usize));
+        let value = |index: usize| {
+            let start = index.checked_sub(1).map_or(0, |before| ends[before]);
+            (start < ends[index])
+                .then(|| HeaderValue::from_maybe_shared(text.slice(start..ends[index])).ok())?
+        };
+        let number = |name| headers.get(name)?.to_str().ok()?.parse::<u64>().ok();
+        let (retry_after, inner_remaining) = (number(&RETRY_AFTER), number(&X_REMAINING));
+        if headers.try_reserve(ends.len()).is_err() {
+            return;
+        }
+        append(headers, &POLICY, value(0));
+        append(
+            headers,
+            &RATE_LIMIT,
+            value(1).filter(|_| retry_after.is_none_or(|after| self.longest <= after)),
+        );
+        if inner_remaining.is_none_or(|inner| self.remaining < inner) {
+            for (name, index) in [(&X_LIMIT, 2), (&X_REMAINING, 3), (&X_RESET, 4)] {
+                if let Some(value) = value(index) {
+                    headers.insert(name, value);
+                }
+            }
+        }
+    }
+}
+
+/// Extends a list in one line, since many clients read only the first.
+#[inline]
+fn append(headers: &mut HeaderMap, name: &HeaderName, items: Option<HeaderValue>) {
+    let Some(items) = items else { return };
+    match headers.entry(name) {
+        Entry::Vacant(entry) => drop(entry.insert(items)),
+        Entry::Occupied(mut entry) => {
+            let joined = [entry.get().as_bytes(), b", ", items.as_bytes()].concat();
+            if let Ok(joined) = HeaderValue::try_from(joined) {
+                *entry.get_mut() = joined;
+            }
+        }
+    }
+}
+
+/// What one of a limiter's several quotas is called.
+pub(super) fn policy_name(limiter: &str, quota: &Quota) -> String {
+    let mut text = Text(limiter.into());
+    text.suffix(quota);
+    String::from_utf8_lossy(&text.0).into_owned()
+}
+
+/// Limiter names were checked when built, so nothing here needs escaping.
+struct Text(Vec<u8>);
+
+impl Text {
+    #[inline]
+    fn push(&mut self, text: &str) -> u32 {
+        self.0.extend_from_slice(text.as_bytes());
+        self.0.len() as u32
+    }
+
+    #[inline]
+    fn number(&mut self, before: &str, number: u64) -> u32 {
+        self.push(before);
+        self.push(itoa::Buffer::new().format(number.min(MAX_INTEGER)))
+    }
+
+    fn suffix(&mut self, quota: &Quota) {
+        let (length, unit) = match quota.window {
+            _ if quota.ends != 0 => return self.0.extend(b"-period"),
+            window if window % SECOND == 0 => (window / SECOND, "s"),
+            window => (window / 1000, "ms"),
+        };
+        self.number("-", length);
+        self.push(unit);
+    }
+
+    #[inline]
+    fn list(
+        &mut self,
+        limits: &[Limit<'_>],
+        listed: impl Fn(&Usage) -> bool,
+        parameters: impl Fn(&mut Self, &Usage),
+    ) -> u32 {
+        let mut opening = "\"";
+        for (name, all) in limits {
+            for usage in all.iter().filter(|usage| listed(usage)) {
+                self.push(opening);
+                self.push(name);
+                if all.len() > 1 {
+                    self.suffix(&usage.quota);
+                }
+                self.push("\"");
+                parameters(self, usage);
+                opening = ", \"";
+            }
+        }
+        self.0.len() as u32
+    }
+}

@@ -1,0 +1,67 @@
+//! What a handler gets to see of the limits in front of it.
+
+use std::sync::{Arc, OnceLock};
+
+use http::Extensions;
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+
+use crate::{Receipt, Usage};
+
+pub(super) type Charges = SmallVec<[Receipt; 1]>;
+
+/// The receipts of every rate limit that a request has passed, in the request's extensions.
+///
+/// An axum handler takes `Extension<Receipts>`. A request that every rate limit layer skipped has
+/// none. A limit is found by its limiter's name, innermost layer first.
+#[derive(Debug, Clone)]
+pub struct Receipts(Arc<Inner>);
+
+#[derive(Debug)]
+struct Inner {
+    own: Mutex<Charges>,
+    /// Those of the next layer out.
+    outer: OnceLock<Receipts>,
+}
+
+impl Receipts {
+    #[inline]
+    pub(super) fn new(own: Charges) -> Self {
+        Self(Arc::new(Inner { own: Mutex::new(own), outer: OnceLock::new() }))
+    }
+
+    /// The least that remains of any of a limiter's quotas, if that is known.
+    pub fn remaining(&self, limiter: &str) -> Option<u64> {
+        self.find(limiter, |charges, at| charges[at].remaining())?
+    }
+
+    /// The usage of each of a limiter's quotas. It is empty if that is not known.
+    pub fn usage(&self, limiter: &str) -> Vec<Usage> {
+        self.find(limiter, |charges, at| charges[at].usage().to_vec()).unwrap_or_default()
+    }
+
+    /// Takes a limiter's receipt away, to settle or refund it. The layer then leaves it alone.
+    pub fn take(&self, limiter: &str) -> Option<Receipt> {
+        self.find(limiter, Charges::remove)
+    }
+
+    fn find<T>(&self, limiter: &str, found: impl FnOnce(&mut Charges, usize) -> T) -> Option<T> {
+        let mut own = self.0.own.lock();
+        match own.iter().position(|receipt| receipt.limiter() == limiter) {
+            Some(at) => Some(found(&mut own, at)),
+            None => self.0.outer.get()?.find(limiter, found),
+        }
+    }
+
+    #[inline]
+    pub(super) fn insert_into(&self, extensions: &mut Extensions) {
+        if let Some(outer) = extensions.insert(self.clone()) {
+            self.0.outer.get_or_init(|| outer);
+        }
+    }
+
+    pub(super) fn refund_own(&self) {
+        let own = std::mem::take(&mut *self.0.own.lock());
+        own.into_iter().for_each(Receipt::refund);
+    }
+}

@@ -1,0 +1,183 @@
+//! Building a limiter, and refusing to build one that cannot work.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use arc_swap::ArcSwap;
+
+use super::{Core, RateLimiter, RateLimiterSettings};
+use crate::backend::{Backend, Embedded, Failure, Remote, Tuning};
+use crate::clock::micros;
+use crate::monitor::{Callback, Monitor};
+use crate::record::name;
+use crate::store::Kind;
+use crate::{Algorithm, ConfigError, Decision, FailurePolicy, Quota, Quotas, Store};
+
+/// The upper end is how long a block or a reset can take to reach an instance that holds a lease.
+const LEASE_LIVES: std::ops::RangeInclusive<Duration> =
+    Duration::from_millis(1)..=Duration::from_secs(1);
+const MAX_SHARDS: usize = 64;
+const MAX_WAIT: Duration = Duration::from_secs(86_400);
+
+/// Builds a [`RateLimiter`]. Only a quota is required.
+#[derive(Debug, Clone)]
+#[must_use = "a builder does nothing until `build`"]
+pub struct RateLimiterBuilder {
+    name: String,
+    quotas: Option<Vec<Quota>>,
+    shadow: bool,
+    instances: u32,
+    algorithm: Algorithm,
+    policy: FailurePolicy,
+    lease: Option<Duration>,
+    shards: usize,
+    max_wait: Duration,
+    callback: Option<Callback>,
+}
+
+impl RateLimiterBuilder {
+    pub(super) fn new(name: String) -> Self {
+        Self {
+            name,
+            quotas: None,
+            shadow: false,
+            instances: 1,
+            algorithm: Algorithm::default(),
+            policy: FailurePolicy::default(),
+            lease: None,
+            shards: 1,
+            max_wait: Duration::ZERO,
+            callback: None,
+        }
+    }
+
+    /// Adds a quota. A request must fit all of them.
+    pub fn quota(mut self, quota: Quota) -> Self {
+        self.quotas.get_or_insert_default().push(quota);
+        self
+    }
+
+    /// Sets all the quotas at once.
+    pub fn quotas(mut self, quotas: Quotas) -> Self {
+        self.quotas = Some(quotas.as_slice().to_vec());
+        self
+    }
+
+    /// Sets everything that [`RateLimiter::apply`] can change later.
+    pub fn settings(self, settings: &RateLimiterSettings) -> Self {
+        let RateLimiterSettings { quotas, shadow, instances } = settings.clone();
+        self.quotas(quotas).shadow(shadow).instances(instances)
+    }
+
+    /// Sets how to count. The default is the sliding window.
+    pub fn algorithm(self, algorithm: Algorithm) -> Self {
+        Self { algorithm, ..self }
+    }
+
+    /// Sets what happens when the store errs or misses its deadline. By default requests pass.
+    pub fn on_store_failure(self, policy: FailurePolicy) -> Self {
+        Self { policy, ..self }
+    }
+
+    /// Sets the size of the fleet, so that [`FailurePolicy::Local`] admits only this instance's share.
+    pub fn instances(self, instances: u32) -> Self {
+        Self { instances, ..self }
+    }
+
+    /// Counts and reports as if enforcing, but refuses nobody and sends no headers.
+    pub fn shadow(self, shadow: bool) -> Self {
+        Self { shadow, ..self }
+    }
+
+    /// Takes Redis off the request path of busy keys, by paying for their tokens ahead. The limit
+    /// still holds. Unspent tokens return after `life`, for which 250 ms is a good choice.
+    ///
+    /// A lease lives for a twentieth of the shortest window at most, unless in a token bucket.
+    pub fn lease(self, life: Duration) -> Self {
+        Self { lease: Some(life), ..self }
+    }
+
+    /// Splits every key's quota over this many records, which a Cluster keeps on different nodes.
+    /// It is for a few very hot keys. A request's cost must fit one shard.
+    pub fn shards(self, shards: usize) -> Self {
+        Self { shards, ..self }
+    }
+
+    /// Has requests over the quota wait their turn, first come first served across the fleet. One
+    /// whose turn is further away than this is refused at once.
+    pub fn max_wait(self, max_wait: Duration) -> Self {
+        Self { max_wait, ..self }
+    }
+
+    /// Calls `callback` with every decision. It runs on the request path, so it must be quick.
+    pub fn on_decision(self, callback: impl Fn(&Decision<'_>) + Send + Sync + 'static) -> Self {
+        Self { callback: Some(Callback(Arc::new(callback))), ..self }
+    }
+
+    /// Builds the limiter. It needs no runtime, and no reachable Redis.
+    pub fn build(self, store: impl Into<Store>) -> Result<RateLimiter, ConfigError> {
+        name::validate(&self.name)?;
+        let tuning = Tuning { lease: self.lease.map_or(0, micros), shards: self.shards };
+        let settings = self
+            .validate(tuning)
+            .map_err(|problem| ConfigError::of_limiter(&self.name, problem))?;
+        let (name, algorithm) = (Arc::<str>::from(self.name), self.algorithm);
+        let failure = Arc::new(Failure { policy: self.policy, instances: self.instances.into() });
+        let backend = match store.into().0 {
+            Kind::Memory(store) => {
+                Backend::Embedded(Embedded::new(store, &name, algorithm, Arc::clone(&failure)))
+            }
+            Kind::Redis(store) => Backend::Remote(Remote::new(
+                store,
+                Arc::clone(&name),
+                algorithm,
+                Arc::clone(&failure),
+                tuning,
+            )),
+        };
+        let core = Core {
+            monitor: Monitor::new(Arc::clone(&name), self.callback),
+            settings: ArcSwap::from_pointee(settings),
+            max_wait: micros(self.max_wait),
+            name,
+            algorithm,
+            tuning,
+            failure,
+            backend,
+        };
+        Ok(RateLimiter { core: Arc::new(core), quotas: None })
+    }
+
+    fn validate(&self, tuning: Tuning) -> Result<RateLimiterSettings, String> {
+        let problems = [
+            (
+                self.lease.is_some() && self.algorithm == Algorithm::SlidingLog,
+                "the sliding-log stores the time of every admission, which a lease cannot know: \
+                 use the sliding-window, or no lease",
+            ),
+            (
+                self.lease.is_some_and(|life| !LEASE_LIVES.contains(&life)),
+                "a lease lives from 1ms to 1s: write one such as `250ms`",
+            ),
+            (!(1..=MAX_SHARDS).contains(&self.shards), "write from 1 to 64 shards"),
+            (self.max_wait > MAX_WAIT, "write a `max_wait` of a day at most"),
+            (
+                !self.max_wait.is_zero() && (self.lease.is_some() || self.shards > 1),
+                "waiting requests take turns in one record, which leases and shards would go \
+                 round: use `max_wait` without them",
+            ),
+        ];
+        if let Some((_, problem)) = problems.into_iter().find(|(applies, _)| *applies) {
+            return Err(problem.into());
+        }
+        let quotas = match self.quotas.as_deref() {
+            Some([]) => Quotas::unlimited(),
+            given => Quotas::new(given.unwrap_or_default().iter().copied())
+                .map_err(|error| error.to_string())?,
+        };
+        let settings =
+            RateLimiterSettings { quotas, shadow: self.shadow, instances: self.instances };
+        settings.validate(self.algorithm, tuning)?;
+        Ok(settings)
+    }
+}

@@ -1,0 +1,114 @@
+//! The limiter itself, which knows no protocol.
+
+mod builder;
+mod check;
+mod operate;
+mod receipt;
+mod settings;
+
+use std::fmt;
+use std::sync::Arc;
+
+use arc_swap::ArcSwap;
+
+pub use builder::RateLimiterBuilder;
+pub(crate) use check::{Checking, Refused, Waiting};
+pub use receipt::Receipt;
+pub use settings::RateLimiterSettings;
+
+use crate::backend::{Backend, Failure, Tuning};
+use crate::monitor::Monitor;
+use crate::{Algorithm, Quota, Quotas, RateLimiterSnapshot, StoreError};
+
+/// A rate limit that holds across every instance that uses the same name and store.
+///
+/// It is a cheap handle: clone it into application state, or give it to a
+/// [`RateLimitLayer`](crate::RateLimitLayer).
+///
+/// ```
+/// use tower_redis_ratelimit::{MemoryStore, Quota, RateLimiter};
+///
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// let emails = RateLimiter::builder("emails").quota(Quota::per_hour(2)).build(MemoryStore::new())?;
+///
+/// assert_eq!(emails.check("acme").await?.remaining(), Some(1));
+/// assert_eq!(emails.check("acme").await?.remaining(), Some(0));
+/// assert!(emails.check("acme").await.is_err());
+/// # Ok(())
+/// # }
+/// ```
+#[derive(Clone)]
+pub struct RateLimiter {
+    core: Arc<Core>,
+    /// Set by `with_quotas`, in place of the limiter's own.
+    quotas: Option<Arc<Quotas>>,
+}
+
+pub(crate) struct Core {
+    name: Arc<str>,
+    algorithm: Algorithm,
+    settings: ArcSwap<RateLimiterSettings>,
+    /// How far ahead a request's turn may be, in microseconds.
+    max_wait: u64,
+    tuning: Tuning,
+    failure: Arc<Failure>,
+    backend: Backend,
+    monitor: Monitor,
+}
+
+impl RateLimiter {
+    /// Starts to build a limiter. The name goes into Redis keys, headers, logs and metrics.
+    pub fn builder(name: impl Into<String>) -> RateLimiterBuilder {
+        RateLimiterBuilder::new(name.into())
+    }
+
+    /// The limiter's name.
+    pub fn name(&self) -> &str {
+        &self.core.name
+    }
+
+    /// A handle to this same limiter that applies other quotas, such as those of a customer's plan.
+    ///
+    /// Usage is kept by key and window length, so it carries over to a quota with the same window.
+    #[must_use]
+    pub fn with_quotas(&self, quotas: Quotas) -> Self {
+        Self { core: Arc::clone(&self.core), quotas: Some(Arc::new(quotas)) }
+    }
+
+    /// This instance's counts of decisions.
+    pub fn snapshot(&self) -> RateLimiterSnapshot {
+        self.core.monitor.snapshot(self.core.backend.keys())
+    }
+
+    /// Returns leases, and waits until the store has them and all refunds and settlements.
+    ///
+    /// It waits for two seconds and one deadline at most. The limiter keeps working afterwards,
+    /// without leases.
+    pub async fn shutdown(&self) -> Result<(), StoreError> {
+        self.core.backend.shutdown().await
+    }
+
+    pub(crate) fn shared_name(&self) -> Arc<str> {
+        Arc::clone(&self.core.name)
+    }
+
+    pub(crate) fn monitor(&self) -> &Monitor {
+        &self.core.monitor
+    }
+
+    #[inline]
+    fn quotas_or<'a>(&'a self, settings: &'a RateLimiterSettings) -> &'a [Quota] {
+        self.quotas.as_deref().unwrap_or(&settings.quotas).as_slice()
+    }
+}
+
+impl fmt::Debug for RateLimiter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RateLimiter")
+            .field("name", &self.core.name)
+            .field("algorithm", &self.core.algorithm)
+            .field("quotas", &self.quotas_or(&self.core.settings.load()))
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,64 @@
+//! Looking at a key, and changing it by hand.
+
+use std::time::Duration;
+
+use tower_request_key::Key;
+
+use super::RateLimiter;
+use crate::clock::micros;
+use crate::quota::{MAX_AMOUNT, MAX_SPAN};
+use crate::record::Op;
+use crate::{Quotas, Standing, StoreError};
+
+/// These go to the store, within its deadline, and return how the key then stands. The failure
+/// policy does not apply, and each is safe to repeat after an error. Other instances notice a
+/// change at their next call to the store: within a second, by default.
+impl RateLimiter {
+    /// Reads a key's usage, without charging it.
+    pub async fn peek(&self, key: impl Into<Key>) -> Result<Standing, StoreError> {
+        self.run(key.into(), Op::Peek).await
+    }
+
+    /// Forgets all of a key's usage, and lifts its block.
+    pub async fn reset(&self, key: impl Into<Key>) -> Result<Standing, StoreError> {
+        self.run(key.into(), Op::Reset).await
+    }
+
+    /// Refuses a key for `duration`, up to ten years. A longer block that is in force stays.
+    ///
+    /// Requests that are waiting for a turn within the block take a new one after it. An unlimited
+    /// request never asks the store, so no block stops it.
+    pub async fn block(
+        &self,
+        key: impl Into<Key>,
+        duration: Duration,
+    ) -> Result<Standing, StoreError> {
+        self.run(key.into(), Op::Block { span: micros(duration).min(MAX_SPAN) }).await
+    }
+
+    /// Lifts a key's block, and keeps its usage.
+    pub async fn unblock(&self, key: impl Into<Key>) -> Result<Standing, StoreError> {
+        self.run(key.into(), Op::Unblock).await
+    }
+
+    /// Raises a key's usage of each quota to at least `used`, as from the application's own ledger.
+    /// To raise one quota alone, choose it with [`with_quotas`](Self::with_quotas).
+    pub async fn raise(&self, key: impl Into<Key>, used: u64) -> Result<Standing, StoreError> {
+        self.run(key.into(), Op::Raise { used: used.min(MAX_AMOUNT) }).await
+    }
+
+    async fn run(&self, key: Key, op: Op) -> Result<Standing, StoreError> {
+        let quotas = Quotas::checked(self.quotas_or(&self.core.settings.load()));
+        self.core.backend.run(&key, quotas.as_slice(), op).await
+    }
+}
+
+impl RateLimiter {
+    /// Up to `count` keys that this instance has lately refused most, with their refusals.
+    ///
+    /// A key's count ends after five minutes without a refusal. This reads through all the keys in
+    /// memory, so it is for a person or a dashboard, not for each request.
+    pub fn most_refused(&self, count: usize) -> Vec<(Key, u64)> {
+        self.core.backend.most_refused(count)
+    }
+}

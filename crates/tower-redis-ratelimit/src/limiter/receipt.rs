@@ -1,0 +1,88 @@
+//! What an admitted request holds, and the correction of its cost.
+
+use std::fmt;
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+use tower_request_key::Key;
+
+use super::Core;
+use crate::Quota;
+use crate::backend::{Change, Place, Ruling, Settlement, Verdict};
+use crate::quota::MAX_AMOUNT;
+use crate::usage::{self, Usage};
+
+/// The proof of a charge. Dropping it leaves the charge as it is.
+///
+/// [`refund`](Self::refund) and [`settle`](Self::settle) return at once and need no runtime, so
+/// they work in `Drop`. This instance's next request for the key sees their effect, and
+/// [`RateLimiter::shutdown`](crate::RateLimiter::shutdown) waits for them.
+pub struct Receipt {
+    pub(super) core: Arc<Core>,
+    pub(super) key: Key,
+    pub(super) cost: u64,
+    pub(super) shadow: bool,
+    pub(super) verdict: Verdict,
+}
+
+impl Receipt {
+    /// Each quota's usage after this charge. It is empty if unlimited, or if the store gave no answer.
+    pub fn usage(&self) -> &[Usage] {
+        self.verdict.usage()
+    }
+
+    /// The least that remains of any quota, if that is known.
+    pub fn remaining(&self) -> Option<u64> {
+        usage::remaining(self.usage())
+    }
+
+    /// Gives the whole charge back.
+    ///
+    /// That credits only the window or slice that was charged, so it does nothing once the charge
+    /// has expired or the key has been reset.
+    pub fn refund(self) {
+        self.settle(0);
+    }
+
+    /// Replaces the cost that was charged with the real one.
+    ///
+    /// A lower cost is a partial refund. A higher one is booked even if it doesn't fit, and the key
+    /// is then refused until it has worked off the debt.
+    pub fn settle(self, cost: u64) {
+        let Ruling::Admit(booking) = self.verdict.ruling else { return };
+        let change = match cost.min(MAX_AMOUNT) {
+            cost if cost > self.cost => Change::More(cost - self.cost),
+            cost if cost < self.cost && booking.place != Place::Nowhere => {
+                Change::Less(self.cost - cost)
+            }
+            _ => return,
+        };
+        let usage = &self.verdict.usage;
+        let quotas: SmallVec<[Quota; 2]> = usage.iter().map(Usage::quota).collect();
+        if !quotas.is_empty() {
+            self.core
+                .backend
+                .settle(&self.key, Settlement { booking, quotas: &quotas, usage, change });
+        }
+    }
+
+    pub(crate) fn limiter(&self) -> &str {
+        &self.core.name
+    }
+
+    /// The usage to tell the caller of.
+    pub(crate) fn announced(&self) -> &[Usage] {
+        if self.shadow { &[] } else { self.usage() }
+    }
+}
+
+impl fmt::Debug for Receipt {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Receipt")
+            .field("limiter", &self.core.name)
+            .field("key", &self.key)
+            .field("cost", &self.cost)
+            .field("usage", &self.usage())
+            .finish()
+    }
+}

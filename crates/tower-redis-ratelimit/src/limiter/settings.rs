@@ -1,0 +1,83 @@
+//! What can change while a limiter runs.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+
+use super::RateLimiter;
+use crate::backend::Tuning;
+use crate::{Algorithm, ConfigError, Quotas};
+
+/// The settings of a limiter that can change while it runs.
+///
+/// With the `serde` feature it reads from any configuration system, and refuses unknown fields:
+///
+/// ```toml
+/// quotas = ["10/s", "1000/h"]
+/// shadow = false   # optional
+/// instances = 1    # optional
+/// ```
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[cfg_attr(
+    feature = "serde",
+    derive(serde::Serialize, serde::Deserialize),
+    serde(deny_unknown_fields)
+)]
+#[non_exhaustive]
+pub struct RateLimiterSettings {
+    /// The quotas of every request that brings none of its own.
+    pub quotas: Quotas,
+    /// Whether to count and report as if enforcing, but refuse nobody and send no headers.
+    #[cfg_attr(feature = "serde", serde(default))]
+    pub shadow: bool,
+    /// The size of the fleet, for [`FailurePolicy::Local`](crate::FailurePolicy::Local).
+    #[cfg_attr(feature = "serde", serde(default = "one"))]
+    pub instances: u32,
+}
+
+fn one() -> u32 {
+    1
+}
+
+impl RateLimiterSettings {
+    /// These quotas, enforced.
+    pub fn new(quotas: Quotas) -> Self {
+        Self { quotas, shadow: false, instances: one() }
+    }
+
+    pub(super) fn validate(&self, algorithm: Algorithm, tuning: Tuning) -> Result<(), String> {
+        if self.instances == 0 {
+            return Err("`instances` is the size of the fleet: write 1 or more".into());
+        }
+        for quota in self.quotas.as_slice() {
+            if quota.burst != quota.limit && algorithm != Algorithm::TokenBucket {
+                return Err(format!(
+                    "the {algorithm} has no burst, as in `{quota}`: leave it out, or use the token-bucket"
+                ));
+            }
+            if (1..tuning.shards as u64).contains(&quota.limit.min(quota.burst)) {
+                return Err(format!(
+                    "`{quota}` is too small for {} shards: use fewer",
+                    tuning.shards
+                ));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl RateLimiter {
+    /// The settings in force.
+    pub fn settings(&self) -> RateLimiterSettings {
+        RateLimiterSettings::clone(&self.core.settings.load())
+    }
+
+    /// Changes the settings from the next request on. Usage is kept. An error changes nothing.
+    pub fn apply(&self, settings: &RateLimiterSettings) -> Result<(), ConfigError> {
+        let core = &self.core;
+        let checked = settings.validate(core.algorithm, core.tuning);
+        checked.map_err(|problem| ConfigError::of_limiter(&core.name, problem))?;
+        core.failure.instances.store(settings.instances, Ordering::Relaxed);
+        core.settings.store(Arc::new(settings.clone()));
+        Ok(())
+    }
+}

@@ -1,0 +1,3 @@
+-- This algorithm has no shortcut.
+local shortcut = nil
+

@@ -15,6 +15,8 @@ mod shared;
 pub(crate) mod slot;
 mod snapshot;
 mod tasks;
+#[cfg(test)]
+mod tests;
 mod topology;
 
 use std::fmt;
@@ -31,7 +33,7 @@ use self::node::Parcel;
 use self::shared::Shared;
 pub use self::snapshot::RedisStoreSnapshot;
 use crate::ConfigError;
-use crate::store::{Health, StoreError};
+use crate::store::{Cause, Health, StoreError};
 
 /// Keeps records in Redis, so that every instance shares them.
 ///
@@ -111,6 +113,10 @@ impl RedisStore {
     ///
     /// With what is wrong, as soon as one attempt on one node has failed.
     pub async fn verify(&self) -> Result<(), StoreError> {
+        if self.runtime().is_none() && tokio::runtime::Handle::try_current().is_err() {
+            let detail = "the store has no runtime to connect on; use it inside a tokio runtime";
+            return Err(StoreError::not_run(Cause::Misconfigured, detail));
+        }
         loop {
             let checks: Vec<_> =
                 self.started().routes.load().primaries().iter().map(|node| node.verify()).collect();

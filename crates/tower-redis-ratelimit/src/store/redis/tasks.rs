@@ -12,6 +12,7 @@ use tokio::task::AbortHandle;
 
 use super::shared::Shared;
 use super::topology;
+use crate::store::{Cause, StoreError};
 
 const STOPPED: u8 = 0;
 const STARTING: u8 = 1;
@@ -87,7 +88,10 @@ impl Drop for Run {
         if !self.polled && tasks.advance(STARTING, STOPPED) {
             return;
         }
-        self.shared.forget_routes();
+        let routes = self.shared.forget_routes();
+        // Before anyone hears of it, so that whoever tries again starts the tasks anew.
         tasks.state.store(STOPPED, Ordering::Release);
+        let error = StoreError::not_run(Cause::Unavailable, "the store's tasks were stopped");
+        routes.retire().into_iter().for_each(|parcel| parcel.fail(&self.shared, &error));
     }
 }

@@ -11,7 +11,6 @@ use crate::store::redis::connection::Address;
 use crate::store::redis::node::{Node, Parcel, spawn_driver};
 use crate::store::redis::shared::Shared;
 use crate::store::redis::slot;
-use crate::store::{Cause, StoreError};
 
 /// A primary, with its slots if it is part of a Cluster.
 pub(super) type Primary = (Address, Vec<RangeInclusive<u16>>);
@@ -32,7 +31,7 @@ impl Routes {
         Self { primaries: vec![Node::new(None)], owners: Vec::new(), guests: Vec::new() }
     }
 
-    pub(crate) fn are_known(&self) -> bool {
+    fn are_known(&self) -> bool {
         self.primaries[0].address.is_some()
     }
 
@@ -43,6 +42,11 @@ impl Routes {
     /// A slot that nobody serves goes to the first primary, which says so.
     pub(crate) fn owner(&self, slot: u16) -> &Arc<Node> {
         &self.primaries[self.owners.get(usize::from(slot)).map_or(0, |&index| usize::from(index))]
+    }
+
+    /// Retires every node, and returns what they had not sent.
+    pub(crate) fn retire(&self) -> Vec<Parcel> {
+        self.nodes().flat_map(|node| node.retire()).collect()
     }
 
     fn nodes(&self) -> impl Iterator<Item = &Arc<Node>> {
@@ -129,22 +133,20 @@ impl Shared {
 
     /// Reports why the primaries could not be found. Once some are known, they speak for themselves.
     #[cfg(any(feature = "cluster", feature = "sentinel"))]
-    pub(super) fn primaries_not_found(&self, error: &StoreError) {
+    pub(super) fn primaries_not_found(&self, error: &crate::store::StoreError) {
         let routes = self.routes.load_full();
         if !routes.are_known() {
             routes.owner(0).not_found(self, error);
         }
     }
 
-    /// Retires every node and fails its calls, because the tasks have ended.
-    pub(crate) fn forget_routes(&self) {
+    /// Goes back to not knowing the primaries, and returns the routes that were in use.
+    pub(crate) fn forget_routes(&self) -> Arc<Routes> {
         let rerouting = self.rerouting.lock();
         let old = self.routes.swap(Arc::new(Routes::unknown()));
         drop(rerouting);
         self.monitor.stopped();
-        let error = StoreError::not_run(Cause::Unavailable, "the store's tasks were stopped");
-        let parcels: Vec<Parcel> = old.nodes().flat_map(|node| node.retire()).collect();
-        parcels.into_iter().for_each(|parcel| parcel.fail(self, &error));
+        old
     }
 }
 

@@ -1,0 +1,149 @@
+use std::sync::atomic::AtomicUsize;
+use std::time::SystemTime;
+
+use harness::Redis;
+
+use super::*;
+use crate::Credentials;
+
+/// The manual's ACL line, word for word.
+const ACL: &str = "ACL SETUSER limiter on >secret ~rl:* +eval +evalsha +time +get +mget +set \
+                   +pexpire +zadd +zrem +zrangebylex +zremrangebylex";
+
+pub(super) fn admit_only_the_limiter(redis: &Redis) {
+    redis.run::<()>(&ACL.split(' ').collect::<Vec<_>>());
+    redis.run::<()>(&["ACL", "SETUSER", "default", "off"]);
+}
+
+pub(super) fn url_as(login: &str, redis: &Redis) -> String {
+    format!("redis://{login}@127.0.0.1:{}", redis.port())
+}
+
+fn locked_redis() -> Redis {
+    let redis = Redis::start();
+    admit_only_the_limiter(&redis);
+    redis
+}
+
+#[tokio::test]
+async fn the_acl_line_is_enough_and_verifying_leaves_nothing_behind() {
+    let redis = locked_redis();
+    let store = connected(RedisStore::builder(url_as("limiter:secret", &redis))).await;
+    assert_eq!(redis.run::<u64>(&["DBSIZE"]), 0);
+    assert_eq!(add(&store, "rl:a").await.unwrap(), 1);
+    assert_eq!(redis.run::<Vec<redis::Value>>(&["ACL", "LOG"]), []);
+}
+
+#[tokio::test]
+async fn every_right_in_the_acl_line_is_verified_and_named() {
+    let redis = locked_redis();
+    let store = connected(RedisStore::builder(url_as("limiter:secret", &redis))).await;
+    for command in ACL.split(' ').filter_map(|word| word.strip_prefix('+')) {
+        redis.run::<()>(&["ACL", "SETUSER", "limiter", &format!("-{command}")]);
+        let error = store.verify().await.unwrap_err();
+        let message = error.to_string();
+        let names = [format!("'{command}'"), format!("[{}]", command.to_uppercase())];
+        assert!(names.iter().any(|name| message.contains(name)), "{command}: {message}");
+        assert_eq!((error.cause(), store.health()), (Cause::Misconfigured, Health::Misconfigured));
+        redis.run::<()>(&["ACL", "SETUSER", "limiter", &format!("+{command}")]);
+    }
+    store.verify().await.unwrap();
+    assert_eq!(store.health(), Health::Healthy);
+}
+
+#[tokio::test]
+async fn the_callers_clock_needs_no_right_to_time() {
+    let redis = locked_redis();
+    redis.run::<()>(&["ACL", "SETUSER", "limiter", "-time"]);
+    let builder = RedisStore::builder(url_as("limiter:secret", &redis)).clock(SystemTime::now);
+    assert_eq!(connected(builder).await.health(), Health::Healthy);
+}
+
+#[tokio::test]
+async fn a_denied_record_does_not_open_the_breaker_but_a_denied_prefix_does() {
+    let redis = locked_redis();
+    let store = connected(RedisStore::builder(url_as("limiter:secret", &redis))).await;
+    for _ in 0..20 {
+        assert_error(&add(&store, "other").await.unwrap_err(), Cause::Misconfigured, "NOPERM");
+    }
+    store.verify().await.unwrap();
+    assert_eq!(*store.reconnections().borrow(), 0);
+
+    redis.run::<()>(&["ACL", "SETUSER", "limiter", "resetkeys"]);
+    add(&store, "rl:a").await.unwrap_err();
+    becomes(&store, Health::Misconfigured).await;
+}
+
+#[tokio::test]
+async fn a_wrong_or_missing_password_is_a_misconfiguration() {
+    let redis = locked_redis();
+    let wrong = url_as("limiter:hunter2", &redis);
+    for (builder, code) in [
+        (RedisStore::builder(&wrong), "WRONGPASS"),
+        (RedisStore::pool_builder(pool(wrong.clone())), "WRONGPASS"),
+        (RedisStore::builder(redis.url()), "NOAUTH"),
+    ] {
+        let shown = format!("{builder:?}");
+        let store = builder.timeout(PATIENT).build().unwrap();
+        let error = store.verify().await.unwrap_err();
+        assert_error(&error, Cause::Misconfigured, code);
+        assert_eq!(store.health(), Health::Misconfigured);
+        assert!(!format!("{shown} {store:?} {error:?}").contains("hunter2"));
+    }
+}
+
+#[tokio::test]
+async fn a_server_that_repeats_the_password_is_not_quoted() {
+    let redis = Redis::start_with(&["--rename-command", "AUTH", ""]);
+    let store = RedisStore::builder(url_as(":hunter2", &redis)).timeout(PATIENT).build().unwrap();
+    assert!(!store.verify().await.unwrap_err().to_string().contains("hunter2"));
+}
+
+#[tokio::test]
+async fn rotated_credentials_reach_open_and_new_connections() {
+    let redis = locked_redis();
+    redis.run::<()>(&["ACL", "SETUSER", "next", "on", ">token", "~*", "+@all"]);
+    let current = Arc::new(Mutex::new(Credentials::new("limiter", "secret")));
+    let source = Arc::clone(&current);
+    let store = connected(
+        RedisStore::builder(redis.url())
+            .credentials(move || std::future::ready(Ok(source.lock().clone().renew_after(HASTY)))),
+    )
+    .await;
+
+    *current.lock() = Credentials::new("next", "token");
+    let is_logged_in_anew = async || redis.run::<String>(&["CLIENT", "LIST"]).contains("user=next");
+    eventually("the connection is logged in anew", is_logged_in_anew).await;
+    redis.run::<()>(&["ACL", "DELUSER", "limiter"]);
+    assert_eq!(add(&store, "rl:a").await.unwrap(), 1);
+    assert_eq!(*store.reconnections().borrow(), 0);
+
+    redis.run::<()>(&["ACL", "SETUSER", "next", "resetpass", ">newer"]);
+    redis.run::<()>(&["CLIENT", "KILL", "USER", "next"]);
+    becomes(&store, Health::Misconfigured).await;
+    *current.lock() = Credentials::new("next", "newer");
+    becomes(&store, Health::Healthy).await;
+    assert!(!format!("{:?}", current.lock()).contains("newer"));
+}
+
+#[tokio::test]
+async fn a_hook_that_fails_is_reported_and_leaves_an_open_connection_alone() {
+    let redis = Redis::start_with(&["--requirepass", "secret"]);
+    let (works, calls) = (Arc::new(AtomicBool::new(false)), Arc::new(AtomicUsize::new(0)));
+    let state = (Arc::clone(&works), Arc::clone(&calls));
+    let builder = RedisStore::builder(redis.url()).credentials(move || {
+        state.1.fetch_add(1, Ordering::Relaxed);
+        let works = state.0.load(Ordering::Relaxed);
+        let credentials = Credentials::password("secret").renew_after(HASTY);
+        std::future::ready(works.then_some(credentials).ok_or_else(|| "the vault is sealed".into()))
+    });
+    let store = builder.timeout(PATIENT).build().unwrap();
+    assert_error(&store.verify().await.unwrap_err(), Cause::Unavailable, "the vault is sealed");
+
+    works.store(true, Ordering::Relaxed);
+    store.verify().await.unwrap();
+    works.store(false, Ordering::Relaxed);
+    let before = calls.load(Ordering::Relaxed);
+    eventually("two renewals fail", async || calls.load(Ordering::Relaxed) >= before + 2).await;
+    assert_eq!(add(&store, "rl:a").await.unwrap(), 1);
+}

@@ -99,10 +99,10 @@ impl Sentinel {
         replica
     }
 
+    /// A sentinel announces a server only after seeing it promoted.
     fn wait_until_announced(&self, server: &Redis) {
         block_until("the sentinels announce the new primary", || {
-            server.is_primary()
-                && self.running().all(|sentinel| primary_port(sentinel) == server.port())
+            self.running().all(|sentinel| primary_port(sentinel) == server.port())
         });
     }
 

@@ -66,7 +66,9 @@ impl Redis {
     /// One field of `INFO`, such as `connected_clients`.
     #[track_caller]
     pub fn info(&self, field: &str) -> Option<String> {
-        let info: String = self.run(&["INFO", "everything"]);
+        // A sentinel closes a server's connections when it changes its role, and INFO can be repeated.
+        let command = ["INFO", "everything"];
+        let info: String = self.try_run(&command).unwrap_or_else(|_| self.run(&command));
         info.lines().find_map(|line| Some(line.strip_prefix(field)?.strip_prefix(':')?.to_owned()))
     }
 

@@ -101,7 +101,8 @@ pub fn grpc_method() -> Extractor {
 ///
 /// For a request type other than HTTP, write `from_fn(|_: &Job| Some(Key::global()))`.
 pub fn global() -> Extractor {
-    Extractor::reading("global", "", |_: &Parts| Some(Key::global()))
+    let key = Key::global();
+    Extractor::reading("global", "", move |_: &Parts| Some(key.clone()))
 }
 
 pub(crate) fn header_name(typed: &str) -> Result<HeaderName, ConfigError> {

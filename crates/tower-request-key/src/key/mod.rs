@@ -147,7 +147,7 @@ impl Key {
     fn from_digest(kind: &'static str, digest: &[u8]) -> Self {
         let mut digits = [0; 2 * DIGEST_BYTES];
         // This fails only if the lengths differ, and both are constant.
-        let _ = hex::encode_to_slice(digest, &mut digits);
+        let _ = const_hex::encode_to_slice(digest, &mut digits);
         let mut buffer = Buffer::starting(kind);
         buffer.push(&digits);
         Self(buffer)

@@ -60,6 +60,6 @@ fn ip(address: &str) -> Result<Key, BadKey> {
 
 fn digest(kind: &'static str, digits: &str) -> Result<Key, BadKey> {
     let mut digest = [0; DIGEST_BYTES];
-    hex::decode_to_slice(digits, &mut digest).map_err(|_| BadKey::Digest)?;
+    const_hex::decode_to_slice(digits, &mut digest).map_err(|_| BadKey::Digest)?;
     Ok(Key::from_digest(kind, &digest))
 }

@@ -191,6 +191,14 @@ fn a_mistyped_key_is_told_what_to_write_without_being_repeated() {
 }
 
 #[test]
+fn an_ipv4_key_is_the_address_as_usually_written() {
+    for octet in 0..=255 {
+        let address = IpAddr::from([octet, 255 - octet, octet, octet]);
+        assert_eq!(Key::ip(address).to_string(), format!("ip:{address}"));
+    }
+}
+
+#[test]
 fn an_ipv4_mapped_address_is_its_ipv4_address() {
     assert_eq!(ip("::ffff:192.0.2.1"), ip("192.0.2.1"));
     assert_ne!(ip("::ffff:192.0.2.1"), ip("::ffff:192.0.2.2"));

@@ -1,0 +1,64 @@
+# shellcheck shell=bash
+# Installs the programs that the tests need. Sourced, from the repository's root, by tests/run,
+# tests/matrix and .ci/run.
+
+target=${CARGO_TARGET_DIR:-target}
+[[ $target == /* ]] || target=$PWD/$target
+tools=$target/tools
+
+die() {
+    echo "error: $*" >&2
+    exit 1
+}
+
+have() {
+    command -v "$1" >/dev/null
+}
+
+# Prints the first conda client on PATH.
+conda_client() {
+    type -P micromamba || type -P mamba || type -P conda
+}
+
+# conda_install NAME SPEC PROGRAM: makes sure that $tools/NAME/bin has PROGRAM, from conda-forge.
+conda_install() {
+    local prefix=$tools/$1 spec=$2 program=$3 client
+    [[ -x $prefix/bin/$program ]] && return
+    client=$(conda_client) ||
+        die "$spec comes from conda-forge: install micromamba or conda, and run this again"
+    echo "Installing $spec from conda-forge into $prefix" >&2
+    # An interrupted installation leaves a directory that the clients won't reuse.
+    rm -rf "$prefix"
+    "$client" create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge \
+        "$spec" >&2 && [[ -x $prefix/bin/$program ]]
+}
+
+apt_install() {
+    local run=(env DEBIAN_FRONTEND=noninteractive)
+    have apt-get || return
+    if [[ $(id -u) != 0 ]]; then
+        have sudo || return
+        run=(sudo "${run[@]}")
+    fi
+    echo "Installing $1 with apt, which may also start it as a service" >&2
+    # One broken source fails the update, and the others may still have the package.
+    "${run[@]}" apt-get update -qq >&2 || true
+    "${run[@]}" apt-get install -qq --yes --no-install-recommends "$1" >&2
+}
+
+brew_install() {
+    have brew && brew install "$1" >&2
+}
+
+# provide PROGRAM APT HOMEBREW [CONDA]: puts PROGRAM on PATH, from the first of these packages that
+# can be installed, or fails.
+provide() {
+    local program=$1 package=$2 formula=$3 spec=${4:-}
+    [[ -z $spec ]] || PATH=$PATH:$tools/$spec/bin
+    have "$program" && return
+    apt_install "$package" && have "$program" && return
+    brew_install "$formula" && have "$program" && return
+    [[ -n $spec ]] && conda_client >/dev/null && conda_install "$spec" "$spec" "$program"
+}
+
+have cargo || die "cargo is not on PATH: install Rust 1.88 or later"

@@ -50,6 +50,9 @@ pub trait Pass: Send + 'static {
     /// Sees the extensions of an HTTP request before the inner service does.
     fn on_request(&mut self, _extensions: &mut Extensions) {}
 
+    /// Sees the headers of an HTTP request before the inner service does.
+    fn on_request_headers(&mut self, _headers: &mut HeaderMap) {}
+
     /// Sees the head of an HTTP response.
     fn on_response(&mut self, _head: &mut response::Parts) {}
 

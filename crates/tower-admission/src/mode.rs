@@ -48,6 +48,7 @@ where
     #[inline]
     fn enter(request: &mut Request<In>, pass: &mut P) {
         pass.on_request(request.extensions_mut());
+        pass.on_request_headers(request.headers_mut());
     }
 
     fn refuse(denial: Denial, reply: &Reply) -> Result<Self::Response, E> {
@@ -76,6 +77,7 @@ where
     #[inline]
     fn enter(request: &mut Request<In>, pass: &mut P) {
         pass.on_request(request.extensions_mut());
+        pass.on_request_headers(request.headers_mut());
     }
 
     fn refuse(denial: Denial, _reply: &Reply) -> Result<Self::Response, BoxError> {

@@ -65,7 +65,7 @@ impl Error for Refusal {}
 pub enum Reason {
     /// The key has spent its quota.
     OverQuota,
-    /// The key's compartment has all the permits, or all the places in the queue, that it may have.
+    /// The key's compartment has all the permits that it may have.
     CompartmentFull,
     /// The request has no key, and such requests are refused.
     MissingKey,

@@ -1,0 +1,115 @@
+//! Using a bulkhead without a layer.
+
+use std::time::Duration;
+
+use tokio::{task::spawn_blocking, time::timeout_at};
+
+use crate::{Bulkhead, Key, Permit, Reason, Refusal, permit::Entry, threads};
+
+/// One call's request for permits, from [`Bulkhead::claim`].
+///
+/// ```
+/// use tower_bulkhead::Bulkhead;
+///
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// let database = Bulkhead::builder("database").max_concurrent(20).max_per_key(5).build()?;
+///
+/// let _export = database.claim().key("acme").weight(4).acquire().await?;
+/// assert!(database.claim().key("acme").weight(2).try_acquire().is_err());
+/// assert!(database.claim().key("globex").weight(2).try_acquire().is_ok());
+/// # Ok(())
+/// # }
+/// ```
+#[derive(Clone, Debug)]
+#[must_use = "a claim does nothing until it is acquired or run"]
+pub struct Claim<'a> {
+    bulkhead: &'a Bulkhead,
+    key: Option<Key>,
+    weight: usize,
+    max_wait: Option<Duration>,
+}
+
+impl<'a> Claim<'a> {
+    pub(crate) fn new(bulkhead: &'a Bulkhead) -> Self {
+        Self { bulkhead, key: None, weight: 1, max_wait: None }
+    }
+
+    /// Puts the call in this key's compartment. Calls without a key share one that has no ceiling.
+    pub fn key(mut self, key: impl Into<Key>) -> Self {
+        self.key = Some(key.into());
+        self
+    }
+
+    /// Makes the call take this many permits, and at least one.
+    pub fn weight(mut self, permits: usize) -> Self {
+        self.weight = permits;
+        self
+    }
+
+    /// Waits no longer than this, if that is shorter than the bulkhead's `max_wait`.
+    pub fn max_wait(mut self, wait: Duration) -> Self {
+        self.max_wait = Some(wait);
+        self
+    }
+
+    /// Takes the permits, waiting for them if the queue has room.
+    ///
+    /// # Cancellation
+    ///
+    /// Dropping the future leaves the queue. Permits that were already on their way go to the next call.
+    pub async fn acquire(self) -> Result<Permit, Refusal> {
+        match Entry::new(self.bulkhead, self.key.as_ref(), self.weight, || self.max_wait) {
+            Entry::Admitted(permit) => Ok(permit),
+            Entry::Queued(place) => place.wait().await,
+            Entry::Refused(refusal) => Err(refusal),
+        }
+    }
+
+    /// Takes the permits if they are free and it is nobody else's turn. It needs no runtime.
+    pub fn try_acquire(self) -> Result<Permit, Refusal> {
+        match Entry::new(self.bulkhead, self.key.as_ref(), self.weight, || Some(Duration::ZERO)) {
+            Entry::Admitted(permit) => Ok(permit),
+            Entry::Queued(_) => Err(self.bulkhead.refuse(Reason::Full)),
+            Entry::Refused(refusal) => Err(refusal),
+        }
+    }
+
+    /// Takes the permits and runs a future under them. If it outlasts `max_hold` it is dropped, and
+    /// the refusal's reason is [`Reason::HeldTooLong`].
+    pub async fn run<F: IntoFuture>(self, work: F) -> Result<F::Output, Refusal> {
+        let bulkhead = self.bulkhead;
+        let _permit = self.acquire().await?;
+        within_max_hold(bulkhead, work).await
+    }
+
+    /// Takes the permits and runs a closure on one of tokio's threads for blocking work, in the
+    /// current tracing span. If the closure panics, so does the caller.
+    ///
+    /// # Cancellation
+    ///
+    /// A closure cannot be stopped. It keeps its permits until it returns, even if this future was
+    /// dropped or `max_hold` has answered the caller.
+    pub async fn run_blocking<T: Send + 'static>(
+        self,
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T, Refusal> {
+        let bulkhead = self.bulkhead;
+        let task = spawn_blocking(threads::job(self.acquire().await?, work));
+        // Only a runtime that is shutting down drops a job without running it.
+        threads::outcome(within_max_hold(bulkhead, task).await?)
+            .ok_or_else(|| bulkhead.refuse(Reason::Draining))
+    }
+}
+
+async fn within_max_hold<F: IntoFuture>(
+    bulkhead: &Bulkhead,
+    work: F,
+) -> Result<F::Output, Refusal> {
+    match bulkhead.hold_deadline() {
+        Some(deadline) => {
+            timeout_at(deadline, work).await.map_err(|_| bulkhead.refuse(Reason::HeldTooLong))
+        }
+        None => Ok(work.await),
+    }
+}

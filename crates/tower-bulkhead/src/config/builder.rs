@@ -1,0 +1,116 @@
+//! Settings, written as code.
+
+use std::time::Duration;
+
+use crate::{Bulkhead, BulkheadSettings, Compartment, ConfigError};
+
+pub(super) const MAX_NAME: usize = 64;
+
+/// Builds a [`Bulkhead`]. Only [`max_concurrent`](Self::max_concurrent) is required.
+#[derive(Clone, Debug)]
+#[must_use = "a builder does nothing until `build` is called"]
+pub struct BulkheadBuilder {
+    name: String,
+    settings: BulkheadSettings,
+    sized: bool,
+    repeated_compartment: Option<String>,
+}
+
+impl BulkheadBuilder {
+    pub(crate) fn new(name: String) -> Self {
+        Self { name, settings: BulkheadSettings::new(0), sized: false, repeated_compartment: None }
+    }
+
+    /// Sets how many permits can be in use at once. With zero, nothing is admitted.
+    pub fn max_concurrent(mut self, permits: usize) -> Self {
+        self.settings.max_concurrent = permits;
+        self.sized = true;
+        self
+    }
+
+    /// Lets this many calls wait for a permit. By default a full bulkhead refuses at once.
+    pub fn max_queued(mut self, calls: usize) -> Self {
+        self.settings.max_queued = calls;
+        self
+    }
+
+    /// Sets how long a call may wait in the queue. The default is one second.
+    pub fn max_wait(mut self, wait: Duration) -> Self {
+        self.settings.max_wait = wait;
+        self
+    }
+
+    /// Serves a compartment's newest call first while its oldest has waited this long, because under
+    /// overload the newest has the caller most likely to still be there. A heavier oldest call is
+    /// never overtaken.
+    pub fn newest_first_after(mut self, wait: Duration) -> Self {
+        self.settings.newest_first_after = Some(wait);
+        self
+    }
+
+    /// Ends a call that has kept its permit this long, even if nobody is reading its body.
+    ///
+    /// It covers the layers, [`Bulkhead::run`] and [`Bulkhead::run_blocking`]. A bare
+    /// [`Permit`](crate::Permit) is yours until you drop it, and work that blocks a thread keeps its
+    /// permit until it returns.
+    pub fn max_hold(mut self, hold: Duration) -> Self {
+        self.settings.max_hold = Some(hold);
+        self
+    }
+
+    /// Sets the ceiling of each key that has no named compartment.
+    pub fn max_per_key(mut self, permits: usize) -> Self {
+        self.settings.max_per_key = Some(permits);
+        self
+    }
+
+    /// Adds a named compartment.
+    pub fn compartment(mut self, name: impl Into<String>, compartment: Compartment) -> Self {
+        let name = name.into();
+        if self.settings.compartments.insert(name.clone(), compartment).is_some() {
+            self.repeated_compartment = Some(name);
+        }
+        self
+    }
+
+    /// Sets how long refused callers are told to wait. The default is one second.
+    pub fn retry_after(mut self, wait: Duration) -> Self {
+        self.settings.retry_after = wait;
+        self
+    }
+
+    /// Replaces everything set so far.
+    pub fn settings(self, settings: &BulkheadSettings) -> Self {
+        Self {
+            name: self.name,
+            settings: settings.clone(),
+            sized: true,
+            repeated_compartment: None,
+        }
+    }
+
+    /// Builds the bulkhead. It needs no runtime.
+    ///
+    /// # Errors
+    ///
+    /// If the name could not go in a header, `max_concurrent` is missing, the floors add up to more
+    /// than it, a ceiling is under its floor, or a size is past its limit.
+    pub fn build(self) -> Result<Bulkhead, ConfigError> {
+        let allowed = |byte: u8| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte);
+        let problem = if !(1..=MAX_NAME).contains(&self.name.len())
+            || !self.name.bytes().all(allowed)
+        {
+            format!(
+                "this name cannot go in a header: write 1 to {MAX_NAME} ASCII letters, digits, `-`, `_` or `.`, \
+                 as in `billing-db`"
+            )
+        } else if !self.sized {
+            "it has no size: write `.max_concurrent(8)`, with the number of calls that may run at once".to_owned()
+        } else if let Some(name) = self.repeated_compartment {
+            format!("compartment {name:?} is given twice: remove one, or rename it")
+        } else {
+            return Bulkhead::new(&self.name, self.settings);
+        };
+        Err(ConfigError::new(&self.name, problem))
+    }
+}

@@ -1,0 +1,69 @@
+//! The tower layers.
+
+mod gate;
+mod grpc_timeout;
+mod options;
+mod thread_pool;
+
+use tower_admission::Fail;
+
+use self::gate::{BulkheadGate, BulkheadPass};
+use self::options::options;
+pub use self::thread_pool::{ThreadPoolLayer, ThreadPoolService};
+use crate::Bulkhead;
+
+tower_admission::layer! {
+    /// Runs each call under a permit of a [`Bulkhead`].
+    ///
+    /// One value works on an axum router, on a tonic server and around a tonic channel. The permit is
+    /// held until the response's body ends. All the services that the layer makes share the bulkhead.
+    ///
+    /// ```
+    /// use axum::{Router, routing::get};
+    /// use tower_bulkhead::{Bulkhead, BulkheadLayer, key, skip};
+    ///
+    /// let search = Bulkhead::builder("search").max_concurrent(32).max_per_key(4).build()?;
+    /// let layer = BulkheadLayer::new(search).key(key::bearer()).skip(skip::cors_preflight);
+    /// let app: Router = Router::new().route("/search", get(|| async { "results" })).layer(layer);
+    /// # Ok::<(), tower_bulkhead::ConfigError>(())
+    /// ```
+    ///
+    /// `R` is what its closures read, and `M` is [`Respond`](crate::Respond) or [`Fail`].
+    pub struct BulkheadLayer;
+    /// The service that a [`BulkheadLayer`] makes. It is always ready, and an idle clone holds nothing.
+    pub struct BulkheadService;
+    gate = BulkheadGate;
+    pass = BulkheadPass;
+}
+
+impl BulkheadLayer {
+    /// A layer for HTTP and gRPC, which answers a refusal with a response.
+    pub fn new(bulkhead: Bulkhead) -> Self {
+        Self::from_gate(BulkheadGate::http(bulkhead))
+    }
+}
+
+impl<R: 'static> BulkheadLayer<R, Fail> {
+    /// A layer for requests of any other type, which returns a refusal as an error. The permit is held
+    /// until the inner service's future ends.
+    ///
+    /// ```
+    /// use tower::{BoxError, ServiceBuilder, ServiceExt};
+    /// use tower_bulkhead::{Bulkhead, BulkheadLayer, Refusal};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")]
+    /// # async fn main() -> Result<(), BoxError> {
+    /// let paused = Bulkhead::builder("jobs").max_concurrent(0).build()?;
+    /// let double = ServiceBuilder::new()
+    ///     .layer(BulkheadLayer::for_any_request(paused))
+    ///     .service_fn(|n: u32| async move { Ok::<_, BoxError>(2 * n) });
+    /// assert!(double.oneshot(21).await.unwrap_err().is::<Refusal>());
+    /// # Ok(())
+    /// # }
+    /// ```
+    pub fn for_any_request(bulkhead: Bulkhead) -> Self {
+        Self::from_gate(BulkheadGate::new(bulkhead))
+    }
+}
+
+options!(BulkheadLayer);

@@ -1,0 +1,146 @@
+//! Getting a permit, and the two things that a call can hold: a permit, or a place in the queue.
+
+use std::{
+    fmt,
+    pin::Pin,
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use tokio::time::{Instant, timeout_at};
+
+use crate::{
+    Bulkhead, Key, Reason, Refusal,
+    permits::{Arrival, CompartmentId, Ticket, UNKEYED},
+    stats::Event,
+};
+
+/// The right to run one call. Dropping it gives that back, also in a panic.
+///
+/// It borrows nothing, so it can move into a task, a thread or a response body.
+#[must_use = "the permit is released as soon as it is dropped"]
+pub struct Permit {
+    pub(crate) bulkhead: Bulkhead,
+    compartment: CompartmentId,
+    weight: usize,
+}
+
+impl Permit {
+    #[inline]
+    fn new(bulkhead: &Bulkhead, compartment: CompartmentId, weight: usize) -> Self {
+        let permit = Self { bulkhead: bulkhead.clone(), compartment, weight };
+        bulkhead.record(Event::Admitted { weight });
+        permit
+    }
+}
+
+impl Drop for Permit {
+    #[inline]
+    fn drop(&mut self) {
+        // Recorded first, so that the next holder is never counted together with this one.
+        self.bulkhead.record(Event::Released { weight: self.weight });
+        self.bulkhead.permits().release(self.compartment, self.weight);
+    }
+}
+
+impl fmt::Debug for Permit {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Permit")
+            .field("bulkhead", &self.bulkhead.name())
+            .field("weight", &self.weight)
+            .finish()
+    }
+}
+
+/// What becomes of a call as it arrives.
+pub(crate) enum Entry {
+    Admitted(Permit),
+    Queued(Place),
+    Refused(Refusal),
+}
+
+impl Entry {
+    /// `patience` is the caller's own limit on waiting, and is not asked for on the fast path.
+    #[inline]
+    pub(crate) fn new(
+        bulkhead: &Bulkhead,
+        key: Option<&Key>,
+        weight: usize,
+        patience: impl FnOnce() -> Option<Duration>,
+    ) -> Self {
+        // A call that weighed nothing would be unlimited.
+        let weight = weight.max(1);
+        if key.is_none() && bulkhead.permits().take_fast(weight) {
+            return Self::Admitted(Permit::new(bulkhead, UNKEYED, weight));
+        }
+        Self::scheduled(bulkhead, key, weight, patience())
+    }
+
+    fn scheduled(
+        bulkhead: &Bulkhead,
+        key: Option<&Key>,
+        weight: usize,
+        patience: Option<Duration>,
+    ) -> Self {
+        let wait = bulkhead.max_wait().min(patience.unwrap_or(Duration::MAX));
+        match bulkhead.permits().locked(|scheduler| scheduler.arrive(key, weight, !wait.is_zero()))
+        {
+            Arrival::Admitted(compartment) => {
+                Self::Admitted(Permit::new(bulkhead, compartment, weight))
+            }
+            Arrival::Refused(reason) => Self::Refused(bulkhead.refuse(reason)),
+            Arrival::Queued(ticket, since) => {
+                bulkhead.record(Event::Queued);
+                Self::Queued(Place {
+                    bulkhead: bulkhead.clone(),
+                    ticket: Some(ticket),
+                    weight,
+                    since,
+                    wait,
+                })
+            }
+        }
+    }
+}
+
+/// A place in the queue. As a future it waits without a time limit. Dropping it leaves the queue.
+pub(crate) struct Place {
+    bulkhead: Bulkhead,
+    /// `None` once the answer has been collected.
+    ticket: Option<Ticket>,
+    weight: usize,
+    pub(crate) since: Instant,
+    wait: Duration,
+}
+
+impl Place {
+    /// Waits for as long as the call may.
+    pub(crate) async fn wait(mut self) -> Result<Permit, Refusal> {
+        let answer = timeout_at(self.since + self.wait, &mut self).await;
+        answer.unwrap_or_else(|_| Err(self.bulkhead.refuse(Reason::WaitTimedOut)))
+    }
+}
+
+impl Future for Place {
+    type Output = Result<Permit, Refusal>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let Some(ticket) = self.ticket else { return Poll::Pending };
+        let answer =
+            ready!(self.bulkhead.permits().locked(|scheduler| scheduler.poll(ticket, cx.waker())));
+        self.ticket = None;
+        Poll::Ready(match answer {
+            Ok(compartment) => Ok(Permit::new(&self.bulkhead, compartment, self.weight)),
+            Err(reason) => Err(self.bulkhead.refuse(reason)),
+        })
+    }
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        if let Some(ticket) = self.ticket {
+            self.bulkhead.permits().locked(|scheduler| scheduler.leave(ticket));
+        }
+        self.bulkhead.record(Event::Dequeued { since: self.since });
+    }
+}

@@ -1,0 +1,172 @@
+//! How many permits each compartment holds, and whether it may have more.
+
+use foldhash::HashMap;
+use slab::Slab;
+
+use crate::{
+    Key, Reason,
+    config::{Limits, Share},
+};
+
+/// Names a compartment for as long as it has work.
+pub(crate) type CompartmentId = usize;
+
+/// The compartment of calls without a key, which always exists and has no floor or ceiling.
+pub(crate) const UNKEYED: CompartmentId = 0;
+
+/// Where a call's permits would come from.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Source {
+    /// All from its compartment's floor.
+    Floor,
+    /// Some or all from what nobody has reserved.
+    Shared,
+}
+
+struct Account {
+    key: Option<Key>,
+    share: Share,
+    held: usize,
+}
+
+impl Account {
+    fn borrowed(&self, held: usize) -> usize {
+        held.saturating_sub(self.share.floor)
+    }
+}
+
+pub(super) struct Ledger {
+    limits: Limits,
+    accounts: Slab<Account>,
+    by_key: HashMap<Key, CompartmentId>,
+    held: usize,
+    /// What is held above floors. After a resize it can exceed `limits.shared`, as `held` can the total.
+    borrowed: usize,
+}
+
+impl Ledger {
+    pub(super) fn new(limits: Limits) -> Self {
+        let accounts =
+            Slab::from_iter([(UNKEYED, Account { key: None, share: Share::UNLIMITED, held: 0 })]);
+        Self { limits, accounts, by_key: HashMap::default(), held: 0, borrowed: 0 }
+    }
+
+    /// Finds the key's compartment, or makes it.
+    pub(super) fn open(&mut self, key: Option<&Key>) -> CompartmentId {
+        let Some(key) = key else { return UNKEYED };
+        let named = self.limits.named(key);
+        let known = self.find(key).or_else(|| named?.keys.iter().find_map(|key| self.find(key)));
+        let share = named.map_or(self.limits.per_key, |named| named.share);
+        known.unwrap_or_else(|| {
+            let id = self.accounts.insert(Account { key: Some(key.clone()), share, held: 0 });
+            self.by_key.insert(key.clone(), id);
+            id
+        })
+    }
+
+    /// Forgets a compartment if it holds nothing. Nobody may be waiting in it.
+    pub(super) fn close_if_empty(&mut self, id: CompartmentId) {
+        if id != UNKEYED
+            && self.accounts[id].held == 0
+            && let Some(key) = self.accounts.remove(id).key
+        {
+            self.by_key.remove(&key);
+        }
+    }
+
+    /// `None` if the call would take its compartment over its ceiling.
+    pub(super) fn source(&self, id: CompartmentId, weight: usize) -> Option<Source> {
+        let Account { share, held, .. } = &self.accounts[id];
+        match held.saturating_add(weight) {
+            after if after > share.ceiling => None,
+            after if after > share.floor => Some(Source::Shared),
+            _ => Some(Source::Floor),
+        }
+    }
+
+    /// Whether the permits are free, ceiling aside.
+    pub(super) fn has_room(&self, id: CompartmentId, weight: usize) -> bool {
+        let account = &self.accounts[id];
+        weight <= self.limits.total.saturating_sub(self.held)
+            && account.borrowed(account.held + weight) - account.borrowed(account.held)
+                <= self.limits.shared.saturating_sub(self.borrowed)
+    }
+
+    /// Why a call has to be turned away for now.
+    pub(super) fn shortage(&self, id: CompartmentId, weight: usize) -> Reason {
+        if self.source(id, weight).is_none() { Reason::CompartmentFull } else { Reason::Full }
+    }
+
+    /// Why no release could ever make room for a call. A bulkhead of no permits is only paused.
+    pub(super) fn never_fits(&self, id: CompartmentId, weight: usize) -> Option<Reason> {
+        let Share { floor, ceiling } = self.accounts[id].share;
+        if self.limits.total == 0 {
+            return None;
+        }
+        match ceiling.min(floor + self.limits.shared) {
+            most if weight <= most => None,
+            0 => Some(self.shortage(id, weight)),
+            _ => Some(Reason::TooHeavy),
+        }
+    }
+
+    pub(super) fn take(&mut self, id: CompartmentId, weight: usize) {
+        self.set_held(id, self.held_by(id) + weight);
+    }
+
+    pub(super) fn give(&mut self, id: CompartmentId, weight: usize) {
+        self.set_held(id, self.held_by(id) - weight);
+    }
+
+    pub(super) fn set_held(&mut self, id: CompartmentId, held: usize) {
+        let account = &mut self.accounts[id];
+        self.held = self.held - account.held + held;
+        self.borrowed = self.borrowed - account.borrowed(account.held) + account.borrowed(held);
+        account.held = held;
+    }
+
+    /// What anyone could take now, or `None` while more is held than a resize allows.
+    pub(super) fn spare(&self) -> Option<usize> {
+        Some(
+            self.limits
+                .shared
+                .checked_sub(self.borrowed)?
+                .min(self.limits.total.checked_sub(self.held)?),
+        )
+    }
+
+    pub(super) fn set_limits(&mut self, limits: Limits) {
+        self.borrowed = 0;
+        for (_, account) in &mut self.accounts {
+            if let Some(key) = &account.key {
+                account.share = limits.named(key).map_or(limits.per_key, |named| named.share);
+            }
+            self.borrowed += account.borrowed(account.held);
+        }
+        self.limits = limits;
+    }
+
+    pub(super) fn limits(&self) -> &Limits {
+        &self.limits
+    }
+
+    pub(super) fn find(&self, key: &Key) -> Option<CompartmentId> {
+        self.by_key.get(key).copied()
+    }
+
+    pub(super) fn ids(&self) -> impl Iterator<Item = CompartmentId> {
+        self.accounts.iter().map(|(id, _)| id)
+    }
+
+    pub(super) fn keys(&self) -> usize {
+        self.by_key.len()
+    }
+
+    pub(super) fn held(&self) -> usize {
+        self.held
+    }
+
+    pub(super) fn held_by(&self, id: CompartmentId) -> usize {
+        self.accounts[id].held
+    }
+}

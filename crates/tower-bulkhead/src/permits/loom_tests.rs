@@ -1,0 +1,205 @@
+//! Every interleaving of small races, on the real core. Dropping a place in the queue is what both a
+//! cancellation and a timeout do. loom reports a lost wake-up as a deadlock.
+
+use std::{
+    sync::Arc,
+    task::{Context, Waker},
+};
+
+use loom::{
+    cell::UnsafeCell,
+    future::block_on,
+    sync::atomic::{AtomicUsize, Ordering::SeqCst},
+    thread,
+};
+
+use crate::{
+    Bulkhead, BulkheadBuilder, Compartment, Key, Permit, Reason, Refusal,
+    permit::{Entry, Place},
+};
+
+fn sized(permits: usize) -> BulkheadBuilder {
+    Bulkhead::builder("loom").max_concurrent(permits).max_queued(4)
+}
+
+fn enter(bulkhead: &Bulkhead, key: Option<&str>, weight: usize) -> Entry {
+    Entry::new(bulkhead, key.map(Key::new).as_ref(), weight, || None)
+}
+
+fn acquire(bulkhead: &Bulkhead, key: Option<&str>, weight: usize) -> Result<Permit, Refusal> {
+    match enter(bulkhead, key, weight) {
+        Entry::Admitted(permit) => Ok(permit),
+        Entry::Queued(place) => block_on(place),
+        Entry::Refused(refusal) => Err(refusal),
+    }
+}
+
+fn queue(bulkhead: &Bulkhead, key: Option<&str>, weight: usize) -> Place {
+    let Entry::Queued(mut place) = enter(bulkhead, key, weight) else {
+        panic!("the call did not queue")
+    };
+    assert!(
+        std::pin::Pin::new(&mut place).poll(&mut Context::from_waker(Waker::noop())).is_pending()
+    );
+    place
+}
+
+fn spawn<T: 'static>(
+    bulkhead: &Bulkhead,
+    work: impl FnOnce(&Bulkhead) -> T + 'static,
+) -> thread::JoinHandle<T> {
+    let bulkhead = bulkhead.clone();
+    thread::spawn(move || work(&bulkhead))
+}
+
+/// Nothing is held or remembered, and exactly `permits` can be taken.
+fn assert_whole(bulkhead: &Bulkhead, permits: usize) {
+    let snapshot = bulkhead.snapshot();
+    assert_eq!((snapshot.in_use(), snapshot.queued(), snapshot.active_keys()), (0, 0, 0));
+    let taken: Vec<_> = (0..=permits).filter_map(|_| bulkhead.try_acquire().ok()).collect();
+    assert_eq!(taken.len(), permits);
+}
+
+#[test]
+fn one_permit_orders_its_holders_on_both_paths() {
+    for key in [None, Some("acme")] {
+        loom::model(move || {
+            let bulkhead = sized(1).build().unwrap();
+            // loom fails the test unless the two accesses are ordered by the permit alone.
+            let guarded = std::rc::Rc::new(UnsafeCell::new(()));
+            let theirs = guarded.clone();
+            let other = spawn(&bulkhead, move |bulkhead| {
+                let _permit = acquire(bulkhead, key, 1).unwrap();
+                theirs.with_mut(|_| ());
+            });
+            let permit = acquire(&bulkhead, None, 1).unwrap();
+            guarded.with_mut(|_| ());
+            drop(permit);
+            other.join().unwrap();
+            assert_eq!(bulkhead.snapshot().admitted(), 2);
+            assert_whole(&bulkhead, 1);
+        });
+    }
+}
+
+#[test]
+fn three_racing_calls_take_exactly_the_two_permits() {
+    loom::model(|| {
+        let bulkhead = sized(2).build().unwrap();
+        let keyed = spawn(&bulkhead, |bulkhead| bulkhead.claim().key("acme").try_acquire());
+        let plain = spawn(&bulkhead, Bulkhead::try_acquire);
+        let results = [bulkhead.try_acquire(), keyed.join().unwrap(), plain.join().unwrap()];
+        assert_eq!(results.iter().flatten().count(), 2);
+        drop(results);
+        assert_whole(&bulkhead, 2);
+    });
+}
+
+#[test]
+fn a_permit_handed_to_a_call_that_is_leaving_reaches_the_next() {
+    loom::model(|| {
+        let bulkhead = sized(1).build().unwrap();
+        let held = bulkhead.try_acquire().unwrap();
+        let (leaving, next) = (queue(&bulkhead, Some("acme"), 1), queue(&bulkhead, None, 1));
+        let threads = [thread::spawn(|| drop(held)), thread::spawn(|| drop(leaving))];
+        drop(block_on(next).unwrap());
+        threads.into_iter().for_each(|thread| thread.join().unwrap());
+        assert_whole(&bulkhead, 1);
+    });
+}
+
+#[test]
+fn a_heavy_call_that_leaves_wakes_the_one_it_held_back() {
+    loom::model(|| {
+        let bulkhead = sized(2).build().unwrap();
+        let held = bulkhead.try_acquire().unwrap();
+        let heavy = queue(&bulkhead, None, 2);
+        let leaving = thread::spawn(|| drop(heavy));
+        drop(acquire(&bulkhead, None, 1).unwrap());
+        leaving.join().unwrap();
+        drop(held);
+        assert_whole(&bulkhead, 2);
+    });
+}
+
+#[test]
+fn a_call_that_is_pushed_out_while_it_leaves_frees_one_place() {
+    loom::model(|| {
+        let bulkhead = sized(1).max_queued(1).build().unwrap();
+        let held = acquire(&bulkhead, Some("flood"), 1).unwrap();
+        let flood = queue(&bulkhead, Some("flood"), 1);
+        let leaving = thread::spawn(|| drop((flood, held)));
+        drop(acquire(&bulkhead, Some("quiet"), 1).unwrap());
+        leaving.join().unwrap();
+        assert_whole(&bulkhead, 1);
+    });
+}
+
+#[test]
+fn growing_from_zero_wakes_a_waiter() {
+    loom::model(|| {
+        let bulkhead = sized(0).build().unwrap();
+        let resize = spawn(&bulkhead, |bulkhead| bulkhead.resize(1).unwrap());
+        drop(acquire(&bulkhead, None, 1).unwrap());
+        resize.join().unwrap();
+        assert_whole(&bulkhead, 1);
+    });
+}
+
+#[test]
+fn a_release_that_races_a_shrink_frees_nothing_above_the_new_size() {
+    loom::model(|| {
+        let bulkhead = sized(2).build().unwrap();
+        let (first, second) = (bulkhead.try_acquire().unwrap(), bulkhead.try_acquire().unwrap());
+        let release = thread::spawn(|| drop(first));
+        bulkhead.resize(1).unwrap();
+        assert_eq!(bulkhead.try_acquire().unwrap_err().reason(), Reason::Full);
+        release.join().unwrap();
+        drop(second);
+        assert_whole(&bulkhead, 1);
+    });
+}
+
+#[test]
+fn a_floor_is_free_whatever_the_fast_lane_does() {
+    loom::model(|| {
+        let bulkhead =
+            sized(2).compartment("checkout", Compartment::new().floor(1)).build().unwrap();
+        let flood = spawn(&bulkhead, |bulkhead| [bulkhead.try_acquire(), bulkhead.try_acquire()]);
+        let reserved = bulkhead.claim().key("checkout").try_acquire().unwrap();
+        assert_eq!(flood.join().unwrap().iter().flatten().count(), 1);
+        drop(reserved);
+        assert_whole(&bulkhead, 1);
+    });
+}
+
+#[test]
+fn nothing_runs_once_a_drain_has_ended() {
+    loom::model(|| {
+        let bulkhead = sized(1).build().unwrap();
+        let finished = Arc::new(AtomicUsize::new(0));
+        let theirs = Arc::clone(&finished);
+        let caller = spawn(&bulkhead, move |bulkhead| match acquire(bulkhead, None, 1) {
+            Ok(_permit) => drop(theirs.fetch_add(1, SeqCst)),
+            Err(refusal) => assert_eq!(refusal.reason(), Reason::Draining),
+        });
+        block_on(bulkhead.drain());
+        let at_the_end = finished.load(SeqCst);
+        caller.join().unwrap();
+        assert_eq!(finished.load(SeqCst), at_the_end);
+        assert_whole(&bulkhead, 0);
+    });
+}
+
+#[test]
+fn a_drain_ends_when_the_last_holder_and_the_last_waiter_leave() {
+    loom::model(|| {
+        let bulkhead = sized(1).build().unwrap();
+        let held = bulkhead.try_acquire().unwrap();
+        let waiting = queue(&bulkhead, None, 1);
+        let threads = [thread::spawn(|| drop(held)), thread::spawn(|| drop(waiting))];
+        block_on(bulkhead.drain());
+        assert_eq!(bulkhead.snapshot().in_use(), 0);
+        threads.into_iter().for_each(|thread| thread.join().unwrap());
+    });
+}

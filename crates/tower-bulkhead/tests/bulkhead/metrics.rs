@@ -1,0 +1,44 @@
+use std::future::pending;
+
+use metrics_exporter_prometheus::PrometheusBuilder;
+
+use crate::support::{ms, served, sized, waiting};
+
+#[tokio::test(start_paused = true)]
+async fn every_number_is_reported_and_no_key_is() {
+    // It is built before the recorder is installed.
+    let bulkhead = sized(2).max_queued(1).max_hold(ms(10)).build().unwrap();
+    let recorder = PrometheusBuilder::new().build_recorder();
+    let _installed = metrics::set_default_local_recorder(&recorder);
+    let assert_reported = |lines: &[&str]| {
+        let text = recorder.handle().render();
+        assert!(lines.iter().all(|line| text.lines().any(|reported| reported == *line)), "{text}");
+        assert!(!text.contains("acme"));
+    };
+
+    let held = bulkhead.claim().key("acme").weight(2).try_acquire().unwrap();
+    let mut queued = waiting(bulkhead.claim());
+    bulkhead.try_acquire().unwrap_err();
+    assert_reported(&[
+        r#"bulkhead_capacity{bulkhead="test"} 2"#,
+        r#"bulkhead_permits_in_use{bulkhead="test"} 2"#,
+        r#"bulkhead_queue_depth{bulkhead="test"} 1"#,
+        r#"bulkhead_decisions_total{bulkhead="test",outcome="full"} 1"#,
+        r#"bulkhead_decisions_total{bulkhead="test",outcome="draining"} 0"#,
+        r#"bulkhead_anonymous_requests_total{bulkhead="test"} 0"#,
+    ]);
+
+    tokio::time::advance(ms(250)).await;
+    drop(held);
+    drop(served(&mut queued));
+    bulkhead.run(pending::<()>()).await.unwrap_err();
+    bulkhead.resize(5).unwrap();
+    assert_reported(&[
+        r#"bulkhead_capacity{bulkhead="test"} 5"#,
+        r#"bulkhead_permits_in_use{bulkhead="test"} 0"#,
+        r#"bulkhead_queue_depth{bulkhead="test"} 0"#,
+        r#"bulkhead_decisions_total{bulkhead="test",outcome="admitted"} 3"#,
+        r#"bulkhead_held_too_long_total{bulkhead="test"} 1"#,
+        r#"bulkhead_wait_seconds_sum{bulkhead="test"} 0.25"#,
+    ]);
+}

@@ -1,0 +1,65 @@
+//! Which changes to the file need a restart.
+
+use std::iter::zip;
+
+use anyhow::{bail, ensure};
+use toml::Spanned;
+
+use super::{Config, StoreTable};
+
+impl Config {
+    /// Fails, naming the setting, unless `running` can become this without a restart.
+    pub(crate) fn can_replace(&self, running: &Self) -> anyhow::Result<()> {
+        let file = &self.file;
+        ensure!(self.store() == running.store(), "{file}: a change to [store] needs a restart");
+        ensure!(
+            self.limit_names().eq(running.limit_names()),
+            "{file}: adding, removing, renaming or moving a [[limit]] needs a restart"
+        );
+        for (table, old) in zip(&self.limits, &running.limits) {
+            let (new, old) = (table.get_ref(), old.get_ref());
+            self.keeps(
+                table,
+                &[
+                    ("changing `key`", new.key == old.key),
+                    ("changing `trusted_proxies`", new.trusted_proxies == old.trusted_proxies),
+                    ("changing `algorithm`", new.algorithm == old.algorithm),
+                    ("changing `on_store_failure`", new.on_store_failure == old.on_store_failure),
+                    ("changing `lease`", new.lease == old.lease),
+                    ("changing `shards`", new.shards == old.shards),
+                ],
+            )?;
+        }
+        match (&self.bulkhead.invoices, &running.bulkhead.invoices) {
+            (None, None) => Ok(()),
+            (Some(table), Some(old)) => {
+                let (new, old) = (table.get_ref(), old.get_ref());
+                let fleet = [new, old].map(|table| table.fleet_max_concurrent.is_some());
+                self.keeps(
+                    table,
+                    &[
+                        ("changing `key`", new.key == old.key),
+                        ("changing `trusted_proxies`", new.trusted_proxies == old.trusted_proxies),
+                        ("adding or removing `fleet_max_concurrent`", fleet[0] == fleet[1]),
+                    ],
+                )
+            }
+            _ => bail!("{file}: adding or removing [bulkhead.invoices] needs a restart"),
+        }
+    }
+
+    fn keeps<T>(&self, table: &Spanned<T>, settings: &[(&str, bool)]) -> anyhow::Result<()> {
+        for (change, kept) in settings {
+            ensure!(kept, "{}: {change} needs a restart", self.place_of(table));
+        }
+        Ok(())
+    }
+
+    fn store(&self) -> StoreTable {
+        self.store.clone().map(Spanned::into_inner).unwrap_or_default()
+    }
+
+    fn limit_names(&self) -> impl Iterator<Item = &str> {
+        self.limits.iter().map(|table| table.get_ref().name.as_str())
+    }
+}

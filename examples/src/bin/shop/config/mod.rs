@@ -1,0 +1,144 @@
+//! The configuration file.
+
+mod changes;
+mod values;
+
+use std::fmt::Display;
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use anyhow::{Context, ensure};
+use serde::{Deserialize, Serialize};
+use toml::Spanned;
+use tower_bulkhead::BulkheadSettings;
+use tower_redis_ratelimit::{Algorithm, FailurePolicy, Quotas, RateLimiterSettings};
+
+use self::values::{KeySource, Time, number};
+
+const MAX_FILE_BYTES: u64 = 1 << 20;
+
+/// Tables keep their place in the file, so that what a builder refuses can be reported with its line.
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields)]
+pub(crate) struct Config {
+    pub(crate) store: Option<Spanned<StoreTable>>,
+    #[serde(default, rename = "limit", skip_serializing_if = "Vec::is_empty")]
+    pub(crate) limits: Vec<Spanned<LimitTable>>,
+    #[serde(default)]
+    pub(crate) bulkhead: Bulkheads,
+    #[serde(skip)]
+    file: String,
+    #[serde(skip)]
+    text: String,
+}
+
+#[derive(Debug, Default, Clone, PartialEq, Deserialize, Serialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table that starts with [store]")]
+pub(crate) struct StoreTable {
+    pub(crate) timeout: Option<Time>,
+    pub(crate) multi_key_calls: bool,
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields, expecting = "a table that starts with [[limit]]")]
+pub(crate) struct LimitTable {
+    pub(crate) name: String,
+    pub(crate) key: KeySource,
+    quotas: Quotas,
+    #[serde(default)]
+    pub(crate) algorithm: Algorithm,
+    #[serde(default)]
+    pub(crate) trusted_proxies: Vec<String>,
+    #[serde(default)]
+    pub(crate) on_store_failure: FailurePolicy,
+    #[serde(default, deserialize_with = "number")]
+    instances: Option<u32>,
+    pub(crate) lease: Option<Time>,
+    #[serde(default = "one", deserialize_with = "number")]
+    pub(crate) shards: usize,
+    #[serde(default)]
+    shadow: bool,
+}
+
+fn one() -> usize {
+    1
+}
+
+#[derive(Debug, Default, Deserialize, Serialize)]
+#[serde(deny_unknown_fields, expecting = "a table that starts with [bulkhead.invoices]")]
+pub(crate) struct Bulkheads {
+    pub(crate) invoices: Option<Spanned<BulkheadTable>>,
+}
+
+#[derive(Debug, Deserialize, Serialize)]
+#[serde(deny_unknown_fields, expecting = "a table that starts with [bulkhead.invoices]")]
+pub(crate) struct BulkheadTable {
+    #[serde(deserialize_with = "number")]
+    max_concurrent: usize,
+    #[serde(default, deserialize_with = "number")]
+    max_queued: usize,
+    max_wait: Option<Time>,
+    max_hold: Option<Time>,
+    pub(crate) key: Option<KeySource>,
+    #[serde(default)]
+    pub(crate) trusted_proxies: Vec<String>,
+    #[serde(default, deserialize_with = "number")]
+    pub(crate) max_per_key: Option<usize>,
+    #[serde(default, deserialize_with = "number")]
+    pub(crate) fleet_max_concurrent: Option<usize>,
+}
+
+pub(crate) fn read(path: &Path) -> anyhow::Result<String> {
+    let mut text = String::new();
+    let bytes = File::open(path)
+        .and_then(|file| file.take(MAX_FILE_BYTES + 1).read_to_string(&mut text))
+        .with_context(|| format!("{}: cannot read it as a TOML file in UTF-8", path.display()))?;
+    ensure!(bytes as u64 <= MAX_FILE_BYTES, "{}: write a file of 1 MiB at most", path.display());
+    Ok(text)
+}
+
+impl Config {
+    pub(crate) fn built_in() -> anyhow::Result<Self> {
+        Self::parse("the built-in configuration", include_str!("../../../../shop.toml"))
+    }
+
+    /// `file` is what errors call the text.
+    pub(crate) fn parse(file: impl Display, text: &str) -> anyhow::Result<Self> {
+        let config = toml::from_str(text).with_context(|| file.to_string())?;
+        Ok(Self { file: file.to_string(), text: text.to_owned(), ..config })
+    }
+
+    /// The text that this was parsed from.
+    pub(crate) fn text(&self) -> &str {
+        &self.text
+    }
+
+    /// The file and the line where `table` starts.
+    pub(crate) fn place_of<T>(&self, table: &Spanned<T>) -> String {
+        let line = 1 + self.text[..table.span().start].matches('\n').count();
+        format!("{}, line {line}", self.file)
+    }
+}
+
+impl LimitTable {
+    /// The part that can change while running.
+    pub(crate) fn settings(&self) -> RateLimiterSettings {
+        let mut settings = RateLimiterSettings::new(self.quotas.clone());
+        settings.shadow = self.shadow;
+        settings.instances = self.instances.unwrap_or(settings.instances);
+        settings
+    }
+}
+
+impl BulkheadTable {
+    /// The part that can change while running.
+    pub(crate) fn settings(&self) -> BulkheadSettings {
+        let mut settings = BulkheadSettings::new(self.max_concurrent);
+        settings.max_queued = self.max_queued;
+        settings.max_wait = self.max_wait.map_or(settings.max_wait, |time| time.0);
+        settings.max_hold = self.max_hold.map(|time| time.0);
+        settings.max_per_key = self.max_per_key;
+        settings
+    }
+}

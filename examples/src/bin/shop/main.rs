@@ -1,0 +1,67 @@
+//! A service to copy: HTTP and gRPC on one port, behind rate limits and bulkheads from a file.
+//!
+//! [`flags`] and [`config`] say what to build, [`limits`] builds it, and [`routes`] puts it in front
+//! of the handlers. While [`server`] runs, [`reload`] follows the file.
+
+mod config;
+mod flags;
+mod limits;
+mod metrics;
+mod reload;
+mod routes;
+mod server;
+mod store;
+
+use std::io::{self, IsTerminal};
+use std::process::ExitCode;
+use std::sync::Arc;
+
+use clap::Parser;
+use tower_redis_ratelimit::{MemoryStore, RedisStore, Store};
+
+use crate::{config::Config, flags::Flags, limits::Limits};
+
+fn main() -> ExitCode {
+    tracing_subscriber::fmt().with_writer(io::stderr).with_ansi(io::stderr().is_terminal()).init();
+    match start(Flags::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// Building needs no runtime, so every mistake is found before anything connects or listens.
+fn start(flags: Flags) -> anyhow::Result<()> {
+    let config = match &flags.config {
+        Some(path) => Config::parse(path.display(), &config::read(path)?)?,
+        None => Config::built_in()?,
+    };
+    let redis = store::redis(&flags, &config)?;
+    let store = redis.as_ref().map_or_else(|| MemoryStore::new().into(), Store::from);
+    let limits = Limits::build(&config, &store)?;
+    if flags.check {
+        print!("{}", toml::to_string(&config)?);
+        return Ok(());
+    }
+    run(flags, config, redis, Arc::new(limits))
+}
+
+#[tokio::main]
+async fn run(
+    flags: Flags,
+    config: Config,
+    redis: Option<RedisStore>,
+    limits: Arc<Limits>,
+) -> anyhow::Result<()> {
+    let app = routes::router(&limits, metrics::install()?)?;
+    let listener = server::bind(&flags.listen).await?;
+    if let Some(redis) = &redis {
+        store::wait_briefly(redis).await;
+    }
+    if let Some(path) = flags.config {
+        tokio::spawn(reload::follow(path, config, Arc::clone(&limits)));
+    }
+    server::serve(listener, app, &limits).await
+}

@@ -1,0 +1,92 @@
+//! The routes, and which layers guard each.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use axum::{Router, body::Body, extract::Query, routing::get};
+use examples::SlowInvoices;
+use examples::proto::{DESCRIPTORS, invoices_server::InvoicesServer};
+use futures_util::{StreamExt, stream};
+use metrics_exporter_prometheus::PrometheusHandle;
+use serde::Deserialize;
+use tonic_reflection::server::Builder as Reflection;
+
+use crate::{limits::Limits, metrics};
+
+/// A layer guards the routes that were added before it, and the last layer sees a request first.
+pub(crate) fn router(limits: &Limits, prometheus: PrometheusHandle) -> anyhow::Result<Router> {
+    let grpc = InvoicesServer::new(SlowInvoices);
+    let mut app = Router::new()
+        .route("/invoices", get(invoices))
+        .route("/invoices/export", get(export))
+        .route_service("/shop.Invoices/Get", grpc.clone())
+        .route_service("/shop.Invoices/Export", grpc);
+    if let Some(layer) = limits.invoices_layer() {
+        app = app.route_layer(layer);
+    }
+
+    app = app
+        .route("/profile", get(profile))
+        .route("/report", get(report).route_layer(limits.reports_layer()?));
+    if let Some(layer) = limits.rate_limit_layer() {
+        app = app.route_layer(layer);
+    }
+
+    let reflection = || Reflection::configure().register_encoded_file_descriptor_set(DESCRIPTORS);
+    Ok(app
+        .route("/health", get(health))
+        .route("/metrics", get(async move || metrics::render(&prometheus)))
+        .route_service("/grpc.reflection.v1.ServerReflection/{method}", reflection().build_v1()?)
+        .route_service(
+            "/grpc.reflection.v1alpha.ServerReflection/{method}",
+            reflection().build_v1alpha()?,
+        ))
+}
+
+#[derive(Deserialize)]
+struct Delay {
+    #[serde(default)]
+    delay_ms: u32,
+}
+
+impl Delay {
+    async fn pass(self) {
+        if self.delay_ms > 0 {
+            tokio::time::sleep(Duration::from_millis(self.delay_ms.into())).await;
+        }
+    }
+}
+
+#[derive(Deserialize)]
+struct Block {
+    #[serde(default)]
+    block_ms: u32,
+}
+
+async fn health() -> &'static str {
+    "healthy\n"
+}
+
+async fn profile() -> &'static str {
+    "profile\n"
+}
+
+async fn invoices(Query(delay): Query<Delay>) -> &'static str {
+    delay.pass().await;
+    "invoices\n"
+}
+
+async fn export(Query(delay): Query<Delay>) -> Body {
+    let rows = async {
+        delay.pass().await;
+        "1,4200\n"
+    };
+    let lines = stream::iter(["id,cents\n"]).chain(stream::once(rows));
+    Body::from_stream(lines.map(Ok::<_, Infallible>))
+}
+
+/// Stands for work that blocks, such as rendering. On the runtime's threads it would stall every route.
+async fn report(Query(block): Query<Block>) -> &'static str {
+    std::thread::sleep(Duration::from_millis(block.block_ms.into()));
+    "report\n"
+}

@@ -1,4 +1,6 @@
 use harness::{Direction, Proxy, Redis};
+use tokio::io::{self, AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
 
 use super::*;
 
@@ -78,16 +80,37 @@ async fn a_stall_of_our_own_runtime_does_not_open_the_breaker() {
     assert_eq!((store.health(), *store.reconnections().borrow()), (Health::Healthy, 0));
 }
 
+/// Relays one connection, and lets `bytes` of replies through after each `pause`.
+async fn trickle(
+    listener: TcpListener,
+    port: u16,
+    bytes: usize,
+    pause: Duration,
+) -> io::Result<()> {
+    let (mut from_store, mut to_store) = listener.accept().await?.0.into_split();
+    let (mut from_redis, mut to_redis) =
+        TcpStream::connect(("127.0.0.1", port)).await?.into_split();
+    tokio::spawn(async move { io::copy(&mut from_store, &mut to_redis).await });
+    let mut buffer = vec![0; bytes];
+    while let count @ 1.. = from_redis.read(&mut buffer).await? {
+        to_store.write_all(&buffer[..count]).await?;
+        tokio::time::sleep(pause).await;
+    }
+    Ok(())
+}
+
 #[tokio::test]
 async fn our_own_backlog_does_not_open_the_breaker() {
     let redis = Redis::start();
-    let store = RedisStore::builder(redis.url()).timeout(Duration::from_secs(1)).build().unwrap();
-    run(&store, &SPIN, "rl:a", 0).await.unwrap();
-    // Twice the deadline's worth of work, of which more than a deadline's worth is in flight.
-    // Redis replies after each read, and the long name keeps it from reading everything at once.
-    let record = "r".repeat(2_000);
-    let outcomes = join_all((0..1_500).map(|_| run(&store, &SPIN, &record, 1_400))).await;
-    assert!(outcomes.iter().all(Result::is_ok));
+    redis.run::<String>(&["SCRIPT", "LOAD", ECHO.source]);
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let url = format!("redis://{}", listener.local_addr().unwrap());
+    // A pipeline's replies every 100 ms: the last of the 16 in flight is well past the deadline.
+    tokio::spawn(trickle(listener, redis.port(), 64 * b"$1\r\n1\r\n".len(), HASTY));
+    let store = RedisStore::builder(url).timeout(Duration::from_secs(1)).build().unwrap();
+
+    let outcomes = join_all((0..1_500).map(|_| run(&store, &ECHO, "rl:a", 1))).await;
+    assert!(outcomes.into_iter().all(|outcome| outcome.unwrap() == 1));
     assert_eq!((store.health(), *store.reconnections().borrow()), (Health::Healthy, 0));
 }
 

@@ -35,12 +35,6 @@ async fn a_redis_out_of_memory_is_unavailable() {
 }
 
 #[tokio::test]
-async fn a_primary_short_of_replicas_is_unavailable() {
-    let set = |count| ["CONFIG", "SET", "min-replicas-to-write", count];
-    survives("NOREPLICAS", &set("1"), &set("0")).await;
-}
-
-#[tokio::test]
 async fn a_redis_busy_with_a_script_is_unavailable() {
     let redis = Redis::start_with(&["--lua-time-limit", "200"]);
     let store = connected(RedisStore::builder(redis.url())).await;
@@ -112,6 +106,7 @@ fn errors_are_understood_as_each_version_words_them() {
         ),
         (format!("{old} WRONGTYPE Operation against a key"), Cause::BadRecord, true),
         ("LOADING Redis is loading the dataset in memory".into(), Cause::Unavailable, false),
+        ("NOREPLICAS Not enough good replicas to write.".into(), Cause::Unavailable, false),
         ("CLUSTERDOWN The cluster is down".into(), Cause::Unavailable, false),
         (
             "NOPERM this user has no permissions to run the 'eval' command".into(),

@@ -50,16 +50,6 @@ static ADD: LazyLock<Script> = LazyLock::new(|| {
 static ECHO: LazyLock<Script> =
     LazyLock::new(|| Script::new("return #KEYS == 1 and ARGV[1] or ARGV"));
 
-/// Keeps Redis busy for as many microseconds as its argument says.
-static SPIN: LazyLock<Script> = LazyLock::new(|| {
-    Script::new(
-        "local function now() local t = redis.call('TIME') return t[1] * 1000000 + t[2] end
-        local start = now()
-        for _ = 1, ARGV[1] * 10 do if now() - start >= ARGV[1] + 0 then break end end
-        return '0'",
-    )
-});
-
 type Outcome = Result<u64, StoreError>;
 
 struct TestCall {

@@ -14,7 +14,7 @@ async fn a_new_primary_is_followed_while_the_old_one_still_accepts_writes() {
     let store = connected(builder(&servers).multi_key_calls(true)).await;
     let old = servers.primary();
     // Sentinels can no longer demote it, so only their announcement can move the store.
-    old.run::<()>(&["ACL", "SETUSER", "default", "-slaveof", "-replicaof"]);
+    old.run::<()>(&["ACL", "SETUSER", "default", "-slaveof", "-replicaof", "-client"]);
 
     let new = servers.failover();
     eventually("the new primary is announced", async || *store.reconnections().borrow() > 0).await;

@@ -51,7 +51,15 @@ impl<G: Gate<R>, R> Admission<G, R> {
         M: Mode<R, S::Response, S::Error, G::Pass>,
         D: Dispatch<S, R, G::Pass>,
     {
-        ResponseFuture::start(self.decide(&request), inner, request, Reply::default())
+        match self.admit_unread() {
+            Some(pass) => ResponseFuture::admitted(Some(pass), inner, request, Reply::default()),
+            None => ResponseFuture::start(self.decide(&request), inner, request, Reply::default()),
+        }
+    }
+
+    #[inline(always)]
+    fn admit_unread(&self) -> Option<G::Pass> {
+        if self.skip.is_empty() { self.gate.admit_unread() } else { None }
     }
 
     #[inline]
@@ -77,6 +85,9 @@ impl<G: Gate<Parts>> Admission<G, Parts> {
         M: Mode<Request<B>, S::Response, S::Error, G::Pass>,
         D: Dispatch<S, Request<B>, G::Pass>,
     {
+        if let Some(pass) = self.admit_unread() {
+            return ResponseFuture::admitted(Some(pass), inner, request, Reply::default());
+        }
         let (head, body) = request.into_parts();
         let verdict = self.decide(&head);
         // Only a request that may yet be refused pays for a look at its content type.

@@ -1,7 +1,8 @@
 //! The life of one call: admit, ready, call, finish.
 //!
 //! A call goes as far as it can in `Service::call`. One that is admitted at once by a ready inner
-//! service is therefore neither boxed nor given a clone of that service.
+//! service is therefore neither boxed nor given a clone of that service. Any other takes a
+//! [`Detour`], which is boxed so that the usual future has no room for a request to be moved about.
 
 use std::{
     fmt,
@@ -15,7 +16,12 @@ use pin_project_lite::pin_project;
 use tokio::time::{Sleep, sleep_until};
 use tower_service::Service;
 
-use crate::{Denial, Dispatch, Inline, Pass, Refusal, Verdict, Wait, mode::Mode, reply::Reply};
+use crate::{
+    Dispatch, Inline, Pass, Verdict,
+    detour::{Detour, Ending},
+    mode::Mode,
+    reply::Reply,
+};
 
 pin_project! {
     /// The response future of a layer's service.
@@ -29,26 +35,14 @@ pin_project! {
         S: Service<Req>,
         D: Dispatch<S, Req, P>,
     {
-        // Declared before `pass`, so that the work is dropped before what covers it.
+        // These two come before `pass`, so that the work is dropped before what covers it.
+        detour: Option<Box<Detour<S, Req, P>>>,
         #[pin]
-        step: Step<S, Req, P, D::Future, S::Error>,
+        call: Option<D::Future>,
         pass: Option<P>,
         timer: Option<Pin<Box<Sleep>>>,
         reply: Reply,
         mode: PhantomData<fn() -> M>,
-    }
-}
-
-pin_project! {
-    #[project = StepProjection]
-    #[project_replace = OwnedStep]
-    enum Step<S, Req, P, F, E> {
-        Admit { wait: Wait<P>, inner: S, request: Req },
-        Ready { inner: S, request: Req },
-        Call { #[pin] future: F },
-        Refused { denial: Denial },
-        Failed { error: E },
-        Finished,
     }
 }
 
@@ -59,39 +53,40 @@ where
     D: Dispatch<S, Req, P>,
 {
     #[inline]
-    pub(crate) fn start(
-        verdict: Verdict<P>,
+    pub(crate) fn start(verdict: Verdict<P>, inner: &mut S, request: Req, reply: Reply) -> Self {
+        let detour = match verdict {
+            Verdict::Admit(pass) => return Self::admitted(Some(pass), inner, request, reply),
+            Verdict::Skip => return Self::admitted(None, inner, request, reply),
+            Verdict::Refuse(denial) => Detour::ended(Ending::Refused(denial)),
+            Verdict::Wait(wait) => Detour::waiting(Some(wait), inner.clone(), request),
+        };
+        Self { detour: Some(detour), call: None, pass: None, timer: None, reply, mode: PhantomData }
+    }
+
+    #[inline(always)]
+    pub(crate) fn admitted(
+        mut pass: Option<P>,
         inner: &mut S,
         mut request: Req,
         reply: Reply,
     ) -> Self {
-        let pass = match verdict {
-            Verdict::Admit(mut pass) => {
-                M::enter(&mut request, &mut pass);
-                Some(pass)
-            }
-            Verdict::Skip => None,
-            Verdict::Refuse(denial) => return Self::at(Step::Refused { denial }, None, reply),
-            Verdict::Wait(wait) => {
-                return Self::at(Step::Admit { wait, inner: inner.clone(), request }, None, reply);
-            }
-        };
-        // No waker is at hand here. A service that isn't ready is asked again, with one, at the first poll.
-        let step = match inner.poll_ready(&mut Context::from_waker(Waker::noop())) {
-            Poll::Ready(Ok(())) => Step::Call { future: D::call(inner, request, pass.as_ref()) },
+        if let Some(pass) = &mut pass {
+            M::enter(&mut request, pass);
+        }
+        // No waker is at hand here. A service that isn't ready is asked again at the first poll.
+        let (detour, call) = match inner.poll_ready(&mut Context::from_waker(Waker::noop())) {
+            Poll::Ready(Ok(())) => (None, Some(D::call(inner, request, pass.as_ref()))),
             Poll::Ready(Err(error)) => {
+                // A service that has failed may not be polled again.
                 *inner = inner.clone();
-                Step::Failed { error }
+                (Some(Detour::ended(Ending::Failed(error))), None)
             }
             // The one that was polled may be in line for capacity, so it goes with the request.
-            Poll::Pending => Step::Ready { inner: mem::replace(inner, inner.clone()), request },
+            Poll::Pending => {
+                (Some(Detour::waiting(None, mem::replace(inner, inner.clone()), request)), None)
+            }
         };
-        Self::at(step, pass, reply)
-    }
-
-    #[inline]
-    fn at(step: Step<S, Req, P, D::Future, S::Error>, pass: Option<P>, reply: Reply) -> Self {
-        Self { step, pass, timer: None, reply, mode: PhantomData }
+        Self { detour, call, pass, timer: None, reply, mode: PhantomData }
     }
 }
 
@@ -105,74 +100,77 @@ where
     type Output = Result<M::Response, M::Error>;
 
     #[inline]
-    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
-        let mut this = self.project();
-        loop {
-            let next = match this.step.as_mut().project() {
-                StepProjection::Call { future } => match future.poll(cx) {
-                    Poll::Ready(Ok(response)) => {
-                        this.step.set(Step::Finished);
-                        return Poll::Ready(Ok(M::finish(response, this.pass.take(), this.reply)));
-                    }
-                    Poll::Ready(Err(error)) => Some(Step::Failed { error }),
-                    Poll::Pending => Some(Step::Refused {
-                        denial: ready!(overdue(this.pass, this.timer, cx)).into(),
-                    }),
-                },
-                StepProjection::Ready { inner, .. } => match inner.poll_ready(cx) {
-                    Poll::Ready(Ok(())) => None,
-                    Poll::Ready(Err(error)) => Some(Step::Failed { error }),
-                    Poll::Pending => Some(Step::Refused {
-                        denial: ready!(overdue(this.pass, this.timer, cx)).into(),
-                    }),
-                },
-                StepProjection::Admit { wait, request, .. } => match ready!(wait.as_mut().poll(cx))
-                {
-                    Ok(pass) => {
-                        M::enter(request, this.pass.insert(pass));
-                        None
-                    }
-                    Err(denial) => Some(Step::Refused { denial }),
-                },
-                StepProjection::Refused { .. }
-                | StepProjection::Failed { .. }
-                | StepProjection::Finished => None,
-            };
-            // Without a jump to an ending, the step is complete and its contents move to the next one.
-            let left = this.step.as_mut().project_replace(Step::Finished);
-            this.step.set(match (next, left) {
-                (Some(ending), _) => ending,
-                (None, OwnedStep::Admit { inner, request, .. }) => Step::Ready { inner, request },
-                (None, OwnedStep::Ready { mut inner, request }) => {
-                    Step::Call { future: D::call(&mut inner, request, this.pass.as_ref()) }
-                }
-                (None, OwnedStep::Refused { denial }) => {
-                    *this.pass = None;
-                    return Poll::Ready(M::refuse(denial, this.reply));
-                }
-                (None, OwnedStep::Failed { error }) => {
-                    if let Some(mut pass) = this.pass.take() {
-                        pass.on_error();
-                    }
-                    return Poll::Ready(Err(M::error(error)));
-                }
-                // Polled after its end, it behaves as a fused future does.
-                (None, OwnedStep::Call { .. } | OwnedStep::Finished) => return Poll::Pending,
-            });
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        if self.detour.is_some() {
+            match self.as_mut().poll_detour(cx) {
+                Poll::Ready(Ok(())) => {}
+                Poll::Ready(Err(ending)) => return Poll::Ready(self.end(ending)),
+                Poll::Pending => return self.poll_deadline(cx),
+            }
+        }
+        let mut this = self.as_mut().project();
+        // Polled after its end, it behaves as a fused future does.
+        match this.call.as_mut().as_pin_mut().map_or(Poll::Pending, |call| call.poll(cx)) {
+            Poll::Ready(Ok(response)) => {
+                this.call.set(None);
+                Poll::Ready(Ok(M::finish(response, this.pass, this.reply)))
+            }
+            Poll::Ready(Err(error)) => Poll::Ready(self.end(Ending::Failed(error))),
+            Poll::Pending => self.poll_deadline(cx),
         }
     }
 }
 
-/// Watches the pass's deadline. Only a call that has had to wait gets a timer.
-fn overdue<P: Pass>(
-    pass: &mut Option<P>,
-    timer: &mut Option<Pin<Box<Sleep>>>,
-    cx: &mut Context<'_>,
-) -> Poll<Refusal> {
-    let Some(pass) = pass else { return Poll::Pending };
-    let Some(deadline) = pass.deadline() else { return Poll::Pending };
-    ready!(timer.get_or_insert_with(|| Box::pin(sleep_until(deadline))).as_mut().poll(cx));
-    pass.on_deadline().map_or(Poll::Pending, Poll::Ready)
+impl<S, Req, P, M, D> ResponseFuture<S, Req, P, M, D>
+where
+    S: Service<Req>,
+    P: Pass,
+    M: Mode<Req, S::Response, S::Error, P>,
+    D: Dispatch<S, Req, P>,
+{
+    /// Starts the call once the detour allows it.
+    #[inline(never)]
+    fn poll_detour(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<(), Ending<S::Error>>> {
+        let mut this = self.project();
+        if let Some(detour) = this.detour {
+            let admitted = |request: &mut Req, pass| M::enter(request, this.pass.insert(pass));
+            let (mut inner, request) = ready!(detour.poll(cx, admitted))?;
+            *this.detour = None;
+            this.call.set(Some(D::call(&mut inner, request, this.pass.as_ref())));
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    /// Ends a call that is overdue. Only one that has had to wait gets a timer.
+    fn poll_deadline(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<M::Response, M::Error>> {
+        let this = self.as_mut().project();
+        let Some(pass) = this.pass else { return Poll::Pending };
+        let Some(deadline) = pass.deadline() else { return Poll::Pending };
+        ready!(this.timer.get_or_insert_with(|| Box::pin(sleep_until(deadline))).as_mut().poll(cx));
+        let Some(refusal) = pass.on_deadline() else { return Poll::Pending };
+        Poll::Ready(self.end(Ending::Refused(refusal.into())))
+    }
+
+    #[inline(never)]
+    fn end(self: Pin<&mut Self>, ending: Ending<S::Error>) -> Result<M::Response, M::Error> {
+        let mut this = self.project();
+        *this.detour = None;
+        this.call.set(None);
+        let mut pass = this.pass.take();
+        match ending {
+            Ending::Refused(denial) => M::refuse(denial, this.reply),
+            Ending::Failed(error) => {
+                pass.iter_mut().for_each(Pass::on_error);
+                Err(M::error(error))
+            }
+        }
+    }
 }
 
 impl<S: Service<Req>, Req, P, M, D: Dispatch<S, Req, P>> fmt::Debug

@@ -16,6 +16,13 @@ pub trait Gate<R> {
 
     /// Decides on one request. It runs in `Service::call`, and must not block.
     fn admit(&self, request: &R) -> Verdict<Self::Pass>;
+
+    /// A shortcut for a gate that can admit without reading the request, which then need not be
+    /// taken apart. The pass must have no deadline. After `None`, `admit` decides.
+    #[inline]
+    fn admit_unread(&self) -> Option<Self::Pass> {
+        None
+    }
 }
 
 /// A decision that takes time. It is dropped if the caller leaves.

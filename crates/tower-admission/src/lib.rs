@@ -2,6 +2,7 @@
 
 mod admission;
 mod body;
+mod detour;
 mod future;
 mod gate;
 mod layer;

@@ -31,8 +31,8 @@ pub trait Mode<Req, Res, E, P> {
     fn enter(request: &mut Req, pass: &mut P);
     /// Answers a refused request.
     fn refuse(denial: Denial, reply: &Reply) -> Result<Self::Response, Self::Error>;
-    /// Passes the inner service's response on.
-    fn finish(response: Res, pass: Option<P>, reply: &Reply) -> Self::Response;
+    /// Passes the inner service's response on, and takes the pass.
+    fn finish(response: Res, pass: &mut Option<P>, reply: &Reply) -> Self::Response;
     /// Passes the inner service's error on.
     fn error(error: E) -> Self::Error;
 }
@@ -56,7 +56,7 @@ where
     }
 
     #[inline]
-    fn finish(response: Response<Out>, pass: Option<P>, reply: &Reply) -> Self::Response {
+    fn finish(response: Response<Out>, pass: &mut Option<P>, reply: &Reply) -> Self::Response {
         cover(response, pass, reply.has_trailers())
     }
 
@@ -85,7 +85,7 @@ where
     }
 
     #[inline]
-    fn finish(response: Response<Out>, pass: Option<P>, _reply: &Reply) -> Self::Response {
+    fn finish(response: Response<Out>, pass: &mut Option<P>, _reply: &Reply) -> Self::Response {
         cover(response, pass, false)
     }
 
@@ -105,7 +105,8 @@ impl<Req, Res, E: Into<BoxError>, P> Mode<Req, Res, E, P> for FailOpaque {
     }
 
     #[inline]
-    fn finish(response: Res, _pass: Option<P>, _reply: &Reply) -> Res {
+    fn finish(response: Res, pass: &mut Option<P>, _reply: &Reply) -> Res {
+        *pass = None;
         response
     }
 
@@ -118,7 +119,7 @@ impl<Req, Res, E: Into<BoxError>, P> Mode<Req, Res, E, P> for FailOpaque {
 #[inline]
 fn cover<B, P>(
     response: Response<B>,
-    mut pass: Option<P>,
+    pass: &mut Option<P>,
     trailers: bool,
 ) -> Response<ResponseBody<B, P>>
 where
@@ -126,9 +127,9 @@ where
     P: Pass,
 {
     let (mut head, body) = response.into_parts();
-    if let Some(pass) = &mut pass {
+    if let Some(pass) = pass {
         pass.on_response(&mut head);
     }
-    let pass = pass.filter(|pass| pass.covers_body() && !body.is_end_stream());
+    let pass = pass.take().filter(|pass| pass.covers_body() && !body.is_end_stream());
     Response::from_parts(head, ResponseBody::new(body, pass, trailers))
 }

@@ -43,12 +43,14 @@ use crate::{
 /// Permits are not re-entrant: a call that holds one and asks for another competes with itself.
 /// Waiting and `max_hold` use tokio's timer.
 #[derive(Clone)]
-pub struct Bulkhead(Arc<Shared>);
+pub struct Bulkhead(pub(crate) Arc<Shared>);
 
-struct Shared {
+pub(crate) struct Shared {
     name: Arc<str>,
     permits: Permits,
     stats: Stats,
+    #[cfg(all(feature = "metrics", not(test)))]
+    pub(crate) metrics: crate::metrics::Metrics,
     /// Locked for the whole of a change, so that two changes don't mix.
     settings: Mutex<BulkheadSettings>,
     times: Times,
@@ -85,7 +87,9 @@ impl Bulkhead {
         Ok(Self(Arc::new(Shared {
             name: name.into(),
             permits: Permits::new(limits),
-            stats: Stats::new(name, settings.max_concurrent),
+            stats: Stats::default(),
+            #[cfg(all(feature = "metrics", not(test)))]
+            metrics: Default::default(),
             settings: Mutex::new(settings),
             times,
         })))
@@ -154,7 +158,6 @@ impl Bulkhead {
             Limits::new(&settings).map_err(|problem| ConfigError::new(self.name(), problem))?;
         self.0.times.set(&settings);
         self.permits().locked(|scheduler| scheduler.set_limits(limits));
-        self.record(Event::Resized { max_concurrent: settings.max_concurrent });
         *current = settings;
         Ok(())
     }
@@ -181,8 +184,10 @@ impl Bulkhead {
         })
     }
 
-    /// Its numbers now.
+    /// Its numbers now. With the `metrics` feature, this also brings its gauges up to date.
     pub fn snapshot(&self) -> BulkheadSnapshot {
+        #[cfg(all(feature = "metrics", not(test)))]
+        crate::metrics::sample(self);
         self.0.stats.complete(self.permits().locked(|scheduler| scheduler.snapshot()))
     }
 
@@ -194,17 +199,23 @@ impl Bulkhead {
     #[inline(always)]
     pub(crate) fn record(&self, event: Event) {
         self.0.stats.record(event);
+        #[cfg(all(feature = "metrics", not(test)))]
+        crate::metrics::record(self, event);
     }
 
     pub(crate) fn max_wait(&self) -> Duration {
         Duration::from_nanos(self.0.times.max_wait.load(Relaxed))
     }
 
-    /// When a call that is admitted now has kept its permit too long.
     #[inline]
-    pub(crate) fn hold_deadline(&self) -> Option<Instant> {
+    pub(crate) fn max_hold(&self) -> Option<Duration> {
         let nanos = self.0.times.max_hold.load(Relaxed);
-        (nanos > 0).then(|| Instant::now() + Duration::from_nanos(nanos))
+        (nanos > 0).then(|| Duration::from_nanos(nanos))
+    }
+
+    /// When a call that is admitted now has kept its permit too long.
+    pub(crate) fn hold_deadline(&self) -> Option<Instant> {
+        self.max_hold().map(|hold| Instant::now() + hold)
     }
 
     /// Makes a refusal, and counts it.

@@ -4,7 +4,8 @@ mod bulkhead;
 mod claim;
 mod config;
 mod layer;
-#[cfg(feature = "metrics")]
+// The unit tests run on loom's primitives, which the sampler's thread could not use.
+#[cfg(all(feature = "metrics", not(test)))]
 mod metrics;
 mod permit;
 mod permits;

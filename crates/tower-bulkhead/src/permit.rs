@@ -21,25 +21,29 @@ use crate::{
 #[must_use = "the permit is released as soon as it is dropped"]
 pub struct Permit {
     pub(crate) bulkhead: Bulkhead,
-    compartment: CompartmentId,
-    weight: usize,
+    // Both fit, by the limits on a bulkhead's size, and they keep a permit to two registers.
+    compartment: u32,
+    weight: u32,
 }
 
 impl Permit {
-    #[inline]
+    #[inline(always)]
     fn new(bulkhead: &Bulkhead, compartment: CompartmentId, weight: usize) -> Self {
-        let permit = Self { bulkhead: bulkhead.clone(), compartment, weight };
-        bulkhead.record(Event::Admitted { weight });
-        permit
+        bulkhead.record(Event::Admitted);
+        Self { bulkhead: bulkhead.clone(), compartment: compartment as u32, weight: weight as u32 }
+    }
+
+    /// A permit for a call without a key, if it can be had without the lock.
+    #[inline(always)]
+    pub(crate) fn fast(bulkhead: &Bulkhead, weight: usize) -> Option<Self> {
+        bulkhead.permits().take_fast(weight).then(|| Self::new(bulkhead, UNKEYED, weight))
     }
 }
 
 impl Drop for Permit {
     #[inline]
     fn drop(&mut self) {
-        // Recorded first, so that the next holder is never counted together with this one.
-        self.bulkhead.record(Event::Released { weight: self.weight });
-        self.bulkhead.permits().release(self.compartment, self.weight);
+        self.bulkhead.permits().release(self.compartment as usize, self.weight as usize);
     }
 }
 
@@ -70,8 +74,10 @@ impl Entry {
     ) -> Self {
         // A call that weighed nothing would be unlimited.
         let weight = weight.max(1);
-        if key.is_none() && bulkhead.permits().take_fast(weight) {
-            return Self::Admitted(Permit::new(bulkhead, UNKEYED, weight));
+        if key.is_none()
+            && let Some(permit) = Permit::fast(bulkhead, weight)
+        {
+            return Self::Admitted(permit);
         }
         Self::scheduled(bulkhead, key, weight, patience())
     }
@@ -89,16 +95,13 @@ impl Entry {
                 Self::Admitted(Permit::new(bulkhead, compartment, weight))
             }
             Arrival::Refused(reason) => Self::Refused(bulkhead.refuse(reason)),
-            Arrival::Queued(ticket, since) => {
-                bulkhead.record(Event::Queued);
-                Self::Queued(Place {
-                    bulkhead: bulkhead.clone(),
-                    ticket: Some(ticket),
-                    weight,
-                    since,
-                    wait,
-                })
-            }
+            Arrival::Queued(ticket, since) => Self::Queued(Place {
+                bulkhead: bulkhead.clone(),
+                ticket: Some(ticket),
+                weight,
+                since,
+                wait,
+            }),
         }
     }
 }

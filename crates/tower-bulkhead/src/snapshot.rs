@@ -1,6 +1,9 @@
 //! A bulkhead's numbers at one moment.
 
-use crate::{Reason, stats::REASONS};
+use crate::{
+    Reason,
+    stats::{REASONS, index_of},
+};
 
 /// A bulkhead's numbers, from [`Bulkhead::snapshot`](crate::Bulkhead::snapshot). Totals count from
 /// when it was built.
@@ -55,7 +58,7 @@ impl BulkheadSnapshot {
 
     /// The refusals for one reason.
     pub fn refused_for(&self, reason: Reason) -> u64 {
-        REASONS.iter().position(|&known| known == reason).map_or(0, |index| self.refused[index])
+        index_of(reason).map_or(0, |index| self.refused[index])
     }
 
     /// The requests that had no key and went to the anonymous compartment.

@@ -15,51 +15,40 @@ pub(crate) const REASONS: [Reason; 7] = [
     Reason::HeldTooLong,
 ];
 
-/// Something that happened to a bulkhead.
-#[derive(Clone, Copy)]
-#[cfg_attr(not(feature = "metrics"), expect(dead_code))]
-pub(crate) enum Event {
-    Admitted { weight: usize },
-    Released { weight: usize },
-    Refused(Reason),
-    Anonymous,
-    Queued,
-    Dequeued { since: tokio::time::Instant },
-    Resized { max_concurrent: usize },
+pub(crate) fn index_of(reason: Reason) -> Option<usize> {
+    REASONS.iter().position(|&known| known == reason)
 }
 
+/// Something that happened to a bulkhead.
+#[derive(Clone, Copy)]
+pub(crate) enum Event {
+    Admitted,
+    Refused(Reason),
+    Anonymous,
+    Dequeued {
+        #[cfg_attr(any(not(feature = "metrics"), test), expect(dead_code))]
+        since: tokio::time::Instant,
+    },
+}
+
+#[derive(Default)]
 pub(crate) struct Stats {
     anonymous: AtomicU64,
     refused: [AtomicU64; REASONS.len()],
-    #[cfg(feature = "metrics")]
-    metrics: crate::metrics::Metrics,
 }
 
 impl Stats {
-    #[cfg_attr(not(feature = "metrics"), expect(unused_variables))]
-    pub(crate) fn new(name: &str, max_concurrent: usize) -> Self {
-        Self {
-            anonymous: AtomicU64::new(0),
-            refused: Default::default(),
-            #[cfg(feature = "metrics")]
-            metrics: crate::metrics::Metrics::new(name, max_concurrent),
-        }
-    }
-
     #[inline(always)]
     pub(crate) fn record(&self, event: Event) {
         let count = match event {
             Event::Anonymous => Some(&self.anonymous),
-            Event::Refused(reason) => {
-                REASONS.iter().position(|&known| known == reason).map(|index| &self.refused[index])
-            }
-            _ => None,
+            Event::Refused(reason) => index_of(reason).map(|index| &self.refused[index]),
+            // The core counts admissions as it makes them.
+            Event::Admitted | Event::Dequeued { .. } => None,
         };
         if let Some(count) = count {
             count.fetch_add(1, Relaxed);
         }
-        #[cfg(feature = "metrics")]
-        self.metrics.record(event);
     }
 
     pub(crate) fn complete(&self, snapshot: BulkheadSnapshot) -> BulkheadSnapshot {

@@ -16,11 +16,20 @@ use crate::{
 
 type Weigh<R> = Arc<dyn Fn(&R) -> usize + Send + Sync>;
 
+/// When an HTTP call gives its permit back. It is a whole word, because padding in the pass makes
+/// every move of it measurably slower.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[repr(usize)]
+pub(super) enum Release {
+    AtHead,
+    AtEnd,
+}
+
 pub(super) struct BulkheadGate<R> {
     bulkhead: Bulkhead,
     pub(super) key: Option<Extractor<R>>,
     pub(super) weigh: Option<Weigh<R>>,
-    pub(super) covers_body: bool,
+    pub(super) release: Release,
     /// Reads how long the caller says that it will wait.
     patience: fn(&R) -> Option<Duration>,
 }
@@ -33,19 +42,15 @@ impl BulkheadGate<Parts> {
 
 impl<R> BulkheadGate<R> {
     pub(super) fn new(bulkhead: Bulkhead) -> Self {
-        Self { bulkhead, key: None, weigh: None, covers_body: true, patience: |_| None }
+        Self { bulkhead, key: None, weigh: None, release: Release::AtEnd, patience: |_| None }
     }
 
     /// `hold` turns the permit into what the pass keeps.
-    #[inline]
-    pub(super) fn admit_holding<H>(
+    pub(super) fn admit_holding<H: 'static>(
         &self,
         request: &R,
         hold: impl FnOnce(Permit) -> H + Send + 'static,
-    ) -> Verdict<BulkheadPass<H>>
-    where
-        H: 'static,
-    {
+    ) -> Verdict<BulkheadPass<H>> {
         let key = match self.key.as_ref().map(|extractor| extractor.resolve(request)) {
             None => None,
             Some(Resolved::Key(key)) => Some(key),
@@ -59,12 +64,11 @@ impl<R> BulkheadGate<R> {
             Some(Resolved::Pass) => return Verdict::Skip,
         };
         let weight = self.weigh.as_ref().map_or(1, |weigh| weigh(request));
-        let covers_body = self.covers_body;
-        let pass = move |permit: Permit, queued_at: Option<Instant>| BulkheadPass {
-            deadline: permit.bulkhead.hold_deadline(),
-            held: hold(permit),
-            queued_at,
-            covers_body,
+        let release = self.release;
+        let pass = move |permit: Permit, queued_at: Option<Instant>| {
+            let deadline = permit.bulkhead.hold_deadline();
+            let times = deadline.or(queued_at).map(|_| Box::new(Times { deadline, queued_at }));
+            BulkheadPass { held: hold(permit), times, release }
         };
         match Entry::new(&self.bulkhead, key.as_ref(), weight, || (self.patience)(request)) {
             Entry::Admitted(permit) => Verdict::Admit(pass(permit, None)),
@@ -83,6 +87,15 @@ impl<R> Gate<R> for BulkheadGate<R> {
     #[inline]
     fn admit(&self, request: &R) -> Verdict<BulkheadPass> {
         self.admit_holding(request, |permit| permit)
+    }
+
+    #[inline(always)]
+    fn admit_unread(&self) -> Option<BulkheadPass> {
+        if self.key.is_some() || self.weigh.is_some() || self.bulkhead.max_hold().is_some() {
+            return None;
+        }
+        let held = Permit::fast(&self.bulkhead, 1)?;
+        Some(BulkheadPass { held, times: None, release: self.release })
     }
 }
 
@@ -113,27 +126,33 @@ impl<R> fmt::Debug for BulkheadGate<R> {
 #[derive(Debug)]
 pub struct BulkheadPass<H = Permit> {
     pub(super) held: H,
+    /// Boxed, because most calls have neither and the pass is moved often.
+    times: Option<Box<Times>>,
+    release: Release,
+}
+
+#[derive(Debug)]
+struct Times {
     deadline: Option<Instant>,
     queued_at: Option<Instant>,
-    covers_body: bool,
 }
 
 impl<H: Borrow<Permit> + Send + 'static> Pass for BulkheadPass<H> {
     #[inline]
     fn on_request_headers(&mut self, headers: &mut HeaderMap) {
-        if let Some(queued_at) = self.queued_at {
+        if let Some(queued_at) = self.times.as_ref().and_then(|times| times.queued_at) {
             grpc_timeout::shorten(headers, queued_at.elapsed());
         }
     }
 
     #[inline]
     fn covers_body(&self) -> bool {
-        self.covers_body
+        self.release == Release::AtEnd
     }
 
     #[inline]
     fn deadline(&self) -> Option<Instant> {
-        self.deadline
+        self.times.as_ref()?.deadline
     }
 
     fn on_deadline(&mut self) -> Option<Refusal> {

@@ -18,7 +18,7 @@ macro_rules! options {
             /// Releases the permit when the response's head is ready, instead of when its body ends.
             /// Use it where a long stream no longer needs what the bulkhead protects.
             pub fn release_at_head(self) -> Self {
-                self.with_gate(|gate| gate.as_mut().covers_body = false)
+                self.with_gate(|gate| gate.as_mut().release = $crate::layer::gate::Release::AtHead)
             }
         }
     };

@@ -250,6 +250,11 @@ impl Scheduler {
         mem::take(&mut self.wakers)
     }
 
+    /// The capacity, the permits in use and the calls that wait.
+    pub(crate) fn levels(&self) -> [usize; 3] {
+        [self.ledger.limits().total, self.ledger.held(), self.queue.len()]
+    }
+
     /// The numbers that are kept here. The rest are left at zero.
     pub(crate) fn snapshot(&self) -> BulkheadSnapshot {
         let limits = self.ledger.limits();
@@ -261,10 +266,11 @@ impl Scheduler {
                 queued: ids().map(|id| self.queue.len_of(id)).sum(),
             }
         });
+        let [max_concurrent, in_use, queued] = self.levels();
         BulkheadSnapshot {
-            max_concurrent: limits.total,
-            in_use: self.ledger.held(),
-            queued: self.queue.len(),
+            max_concurrent,
+            in_use,
+            queued,
             active_keys: self.ledger.keys(),
             draining: self.draining,
             admitted: self.admitted,

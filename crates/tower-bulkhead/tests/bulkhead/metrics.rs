@@ -2,7 +2,7 @@ use std::future::pending;
 
 use metrics_exporter_prometheus::PrometheusBuilder;
 
-use crate::support::{ms, served, sized, waiting};
+use crate::support::{ms, served, sized, until, waiting};
 
 #[tokio::test(start_paused = true)]
 async fn every_number_is_reported_and_no_key_is() {
@@ -11,6 +11,8 @@ async fn every_number_is_reported_and_no_key_is() {
     let recorder = PrometheusBuilder::new().build_recorder();
     let _installed = metrics::set_default_local_recorder(&recorder);
     let assert_reported = |lines: &[&str]| {
+        // A snapshot brings the gauges up to date.
+        bulkhead.snapshot();
         let text = recorder.handle().render();
         assert!(lines.iter().all(|line| text.lines().any(|reported| reported == *line)), "{text}");
         assert!(!text.contains("acme"));
@@ -41,4 +43,23 @@ async fn every_number_is_reported_and_no_key_is() {
         r#"bulkhead_held_too_long_total{bulkhead="test"} 1"#,
         r#"bulkhead_wait_seconds_sum{bulkhead="test"} 0.25"#,
     ]);
+}
+
+#[tokio::test]
+async fn gauges_follow_the_bulkhead_by_themselves_and_end_with_it() {
+    let recorder = PrometheusBuilder::new().build_recorder();
+    let _installed = metrics::set_default_local_recorder(&recorder);
+    let reads = |gauge: &str, value: u32| {
+        recorder
+            .handle()
+            .render()
+            .contains(&format!("bulkhead_{gauge}{{bulkhead=\"test\"}} {value}\n"))
+    };
+    let bulkhead = sized(2).build().unwrap();
+    let permit = bulkhead.try_acquire().unwrap();
+    until(|| reads("permits_in_use", 1)).await;
+    drop(permit);
+    until(|| reads("permits_in_use", 0) && reads("capacity", 2)).await;
+    drop(bulkhead);
+    until(|| reads("capacity", 0)).await;
 }

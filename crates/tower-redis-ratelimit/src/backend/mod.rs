@@ -15,7 +15,7 @@ use tower_request_key::Key;
 pub(crate) use embedded::{Embedded, Records};
 pub(crate) use failure::Failure;
 pub use failure::FailurePolicy;
-pub(crate) use remote::{Pending, Remote, Tuning};
+pub(crate) use remote::{Pending, Remote, Tuning, await_answer};
 use tally::Tally;
 pub(crate) use verdict::{Ask, Booking, Place, Ruling, Verdict};
 

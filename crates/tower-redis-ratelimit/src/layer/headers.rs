@@ -1,5 +1,6 @@
 //! The headers that tell a caller how it stands.
 
+use std::cmp::Reverse;
 use std::time::SystemTime;
 
 use bytes::Bytes;
@@ -57,8 +58,10 @@ pub(super) struct Headers {
     text: Vec<u8>,
     /// Where each value ends. One that is left out is empty.
     ends: [u32; 5],
-    /// What remains of the tightest quota, and the longest `t`.
+    /// What remains of the tightest quota, and its reset. Of two spent ones, the later is tighter.
     remaining: u64,
+    reset: u64,
+    /// The longest `t`.
     longest: u64,
 }
 
@@ -93,7 +96,7 @@ impl Headers {
         listed: impl Fn(&Usage) -> bool,
     ) -> Option<Self> {
         let all = || limits.iter().flat_map(|(_, usage)| *usage).filter(|usage| listed(usage));
-        let tightest = all().min_by_key(|usage| (usage.remaining(), u64::MAX - usage.more_in));
+        let tightest = all().min_by_key(|usage| (usage.remaining(), Reverse(usage.more_in)));
         let tightest = tightest.filter(|_| dialects.ietf || dialects.x)?;
         let longest = all().fold(0, |longest, usage| usage.more_in.max(longest)).div_ceil(SECOND);
         let mut text = Text(Vec::with_capacity(128));
@@ -114,13 +117,14 @@ impl Headers {
                 text.number(";t=", usage.more_in.div_ceil(SECOND));
             });
         }
+        let reset =
+            epoch_micros(SystemTime::now()).saturating_add(tightest.more_in).div_ceil(SECOND);
         if dialects.x {
-            let reset = epoch_micros(SystemTime::now()).saturating_add(tightest.more_in);
             ends[2] = text.number("", tightest.capacity);
             ends[3] = text.number("", tightest.remaining());
-            ends[4] = text.number("", reset.div_ceil(SECOND));
+            ends[4] = text.number("", reset);
         }
-        Some(Self { text: text.0, ends, remaining: tightest.remaining(), longest })
+        Some(Self { text: text.0, ends, remaining: tightest.remaining(), reset, longest })
     }
 
     /// Adds to what an inner layer wrote: the lists grow, and the tightest limit fills the rest.
@@ -133,7 +137,8 @@ impl Headers {
                 .then(|| HeaderValue::from_maybe_shared(text.slice(start..ends[index])).ok())?
         };
         let number = |name| headers.get(name)?.to_str().ok()?.parse::<u64>().ok();
-        let (retry_after, inner_remaining) = (number(&RETRY_AFTER), number(&X_REMAINING));
+        let retry_after = number(&RETRY_AFTER);
+        let inner = number(&X_REMAINING).map(|remaining| (remaining, Reverse(number(&X_RESET))));
         if headers.try_reserve(ends.len()).is_err() {
             return;
         }
@@ -143,7 +148,7 @@ impl Headers {
             &RATE_LIMIT,
             value(1).filter(|_| retry_after.is_none_or(|after| self.longest <= after)),
         );
-        if inner_remaining.is_none_or(|inner| self.remaining < inner) {
+        if inner.is_none_or(|inner| (self.remaining, Reverse(Some(self.reset))) < inner) {
             for (name, index) in [(&X_LIMIT, 2), (&X_REMAINING, 3), (&X_RESET, 4)] {
                 if let Some(value) = value(index) {
                     headers.insert(name, value);

@@ -15,6 +15,8 @@ mod sliding;
 mod tests;
 pub(crate) mod wire;
 
+use std::ops::RangeInclusive;
+
 use smallvec::SmallVec;
 
 pub(crate) use op::{Effect, NEVER, Op};
@@ -84,6 +86,14 @@ impl Record {
     pub(crate) fn standing(&self, terms: Terms<'_>) -> Standing {
         let blocked_for = self.blocked_until.saturating_sub(terms.now);
         Standing { usage: self.usage(terms), blocked_for }
+    }
+
+    /// How much a sliding window has booked for a stretch of time that is at or near its end.
+    pub(crate) fn booked(&self, quota: &Quota, times: &RangeInclusive<u64>) -> u64 {
+        let newest_first =
+            self.section(quota).into_iter().flat_map(|section| section.slices.iter().rev());
+        let late = newest_first.take_while(|slice| slice.time >= *times.start());
+        late.filter(|slice| times.contains(&slice.time)).map(|slice| slice.amount).sum()
     }
 
     /// Whether anything in the record still counts.

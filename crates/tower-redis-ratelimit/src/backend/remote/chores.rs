@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep, sleep_until};
+use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
 use super::Shared;
 use super::lane::{Lane, State};
@@ -130,10 +130,9 @@ pub(super) async fn shutdown(shared: &Shared) -> Result<(), StoreError> {
     let lost_before = shared.lost.load(Ordering::Relaxed);
     let deadline = Instant::now() + shared.store.options().timeout + SHUTDOWN_WAIT;
     shared.phase.send_replace(Phase::ShutDown);
-    while shared.unsettled.load(Ordering::Acquire) > 0 && Instant::now() < deadline {
-        sleep(Duration::from_millis(1)).await;
-    }
-    let unsettled = shared.unsettled.load(Ordering::Acquire);
+    let mut count = shared.unsettled.subscribe();
+    let _ = timeout_at(deadline, count.wait_for(|count| *count == 0)).await;
+    let unsettled = *shared.unsettled.borrow();
     match unsettled + shared.lost.load(Ordering::Relaxed) - lost_before {
         0 => Ok(()),
         count => Err(StoreError::unknown(

@@ -127,8 +127,7 @@ impl Lane {
             life => self.shared.recheck.min(life / 2),
         };
         let (sent, recheck_at) = (batch.sent, now + recheck);
-        state.known =
-            Some(Known { record, quotas, ran_at, sent, received: now, recheck, recheck_at });
+        state.known = Some(Known { record, quotas, ran_at, sent, received: now, recheck_at });
     }
 
     /// Hands each job of a batch its part of the effects.
@@ -137,6 +136,9 @@ impl Lane {
         let (algorithm, quotas) = (self.shared.algorithm, known.quotas.as_slice());
         let held_before = leases.as_ref().map_or(0, |leases| leases.held(now));
         let usage = known.usage(algorithm, quotas, now, held_before);
+        if let Some(leases) = leases {
+            leases.note_usage(known, &usage);
+        }
         // Each request sees the usage as it stood after its own charge.
         let charged = |(op, effect): (&Op, &Effect)| match *op {
             Op::Take { cost, .. } => cost.saturating_mul(effect.granted),

@@ -14,8 +14,7 @@ pub(super) struct Known {
     pub(super) ran_at: u64,
     pub(super) sent: u64,
     pub(super) received: u64,
-    /// How long the copy may refuse requests before Redis is asked again, and when that next is.
-    pub(super) recheck: u64,
+    /// Until when the copy may refuse requests without asking Redis.
     pub(super) recheck_at: u64,
 }
 
@@ -32,23 +31,18 @@ impl Known {
         self.ran_at + now.saturating_sub(self.received)
     }
 
-    /// Refuses a request that cannot fit, unless it is the one that gets to ask Redis again.
+    /// Refuses a request that cannot fit, unless it is time to ask Redis again.
     #[inline]
-    pub(super) fn refusal(
-        &mut self,
-        algorithm: Algorithm,
-        ask: Ask<'_>,
-        now: u64,
-    ) -> Option<Verdict> {
+    pub(super) fn refusal(&self, algorithm: Algorithm, ask: Ask<'_>, now: u64) -> Option<Verdict> {
         let terms = Terms { algorithm, quotas: ask.quotas, now: self.latest_time(now) };
         let ready = self.record.ready_at(terms, ask.cost);
-        if ready <= terms.now + ask.wait || !self.record.tells_ready(terms, ask.cost) {
+        if ready <= terms.now + ask.wait
+            || now >= self.recheck_at
+            || !self.record.tells_ready(terms, ask.cost)
+        {
             return None;
         }
-        if now >= self.recheck_at {
-            self.recheck_at = now + self.recheck;
-            return None;
-        }
+
         let ruling = Ruling::refuse_until(ready, self.earliest_time(now));
         Some(Verdict { ruling, source: Source::Cache, usage: self.record.usage(terms) })
     }

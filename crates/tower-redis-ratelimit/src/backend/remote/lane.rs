@@ -74,7 +74,7 @@ impl Lane {
             }
         }
         if !state.queue.has_corrections()
-            && let Some(known) = &mut state.known
+            && let Some(known) = &state.known
             && let Some(verdict) = known.refusal(self.shared.algorithm, ask, now)
         {
             return Taken::Decided(verdict);
@@ -85,6 +85,9 @@ impl Lane {
     fn enqueue_request(self: &Arc<Self>, state: &mut State, ask: Ask<'_>, now: u64) -> Taken {
         if let Err(cause) = self.claim_place() {
             return Taken::Decided(self.decide_without_redis(state, ask, now, cause));
+        }
+        if let Some(leases) = &mut state.leases {
+            leases.want_more();
         }
         let (sender, answer) = oneshot::channel();
         self.enqueue(state, ask.quotas, ask.op(), Waiter::Request(sender), now);
@@ -156,7 +159,7 @@ impl Lane {
         if state.queue.add_to_debt(quotas, op) {
             return;
         }
-        if self.shared.unsettled.load(Ordering::Relaxed) >= self.shared.store.options().max_queued {
+        if *self.shared.unsettled.borrow() >= self.shared.store.options().max_queued {
             return self.shared.give_up("too many are already waiting for Redis");
         }
         self.enqueue(state, quotas, op, Waiter::Nobody(Unsettled::new(&self.shared)), now);

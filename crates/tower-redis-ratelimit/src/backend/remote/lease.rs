@@ -2,20 +2,23 @@
 
 use std::collections::VecDeque;
 
+use smallvec::SmallVec;
+
 use super::Shared;
 use super::chores::Phase;
+use super::demand::Demand;
 use super::known::Known;
 use super::queue::{Job, Queue, Unsettled, Waiter};
 use crate::backend::verdict::{Ask, Booking, Place, Ruling, Verdict};
-use crate::quota::MAX_AMOUNT;
 use crate::record::{Effect, Op};
+use crate::usage::Usage;
 use crate::{Algorithm, Quota, Quotas, Source};
 
 /// A lease lives for at most one part in this many of a window. Until it is released it counts as
 /// spent at its end, and a longer one would hold back too much of the quota.
 const WINDOW_SHARE: u64 = 20;
-/// A key with fewer requests than this in a lease's life is quiet, and takes no lease.
-const BUSY: u64 = 4;
+/// A lease's life in this many steps is as fine as the sliding window's slices.
+const STEPS: u64 = 5;
 
 impl Shared {
     /// How long a lease lives under these quotas. Zero means that there are no leases.
@@ -28,7 +31,6 @@ impl Shared {
 
 struct Lease {
     quotas: Quotas,
-    granted: u64,
     left: u64,
     /// When it was granted and when it ends, on Redis's clock.
     from: u64,
@@ -36,27 +38,65 @@ struct Lease {
     reset_at: u64,
     /// On our clock, and never later than `until`.
     expires: u64,
-    last_spent: u64,
+    /// When the tokens went, oldest first, so that a sliding window can book them about then.
+    spent: SmallVec<[Spent; 6]>,
     unsettled: Unsettled,
 }
 
-#[derive(Debug, Default, Clone, Copy)]
-struct Demand {
-    requests: u64,
+#[derive(Debug, Clone, Copy, Default)]
+struct Spent {
+    first: u64,
+    last: u64,
     tokens: u64,
+}
+
+impl Lease {
+    /// Spends tokens. Those within `step` of each other are booked together.
+    #[inline]
+    fn spend(&mut self, tokens: u64, now: u64, step: u64) {
+        self.left -= tokens;
+        match self.spent.last_mut().filter(|spent| now <= spent.first.saturating_add(step)) {
+            Some(spent) => {
+                (spent.last, spent.tokens) = (spent.last.max(now), spent.tokens + tokens)
+            }
+            None => self.spent.push(Spent { first: now, last: now, tokens }),
+        }
+    }
+
+    /// Takes tokens back, as if they were the oldest, which leaves the rest booked late enough.
+    fn put_back(&mut self, mut tokens: u64) {
+        for spent in &mut self.spent {
+            let taken = tokens.min(spent.tokens);
+            (tokens, spent.tokens, self.left) =
+                (tokens - taken, spent.tokens - taken, self.left + taken);
+        }
+    }
+
+    /// Queues the operations that end the lease at the front, so that the requests behind them can
+    /// have its tokens.
+    fn release(self, queue: &mut Queue, now: u64) {
+        let Self { quotas, mut left, until, reset_at, mut spent, unsettled, .. } = self;
+        if spent.is_empty() {
+            spent.push(Spent::default());
+        }
+        for Spent { last, tokens, .. } in spent {
+            let (unspent, age) = (std::mem::take(&mut left), now.saturating_sub(last));
+            let op = Op::Release { unspent, spent: tokens, until, age, reset_at };
+            let waiter = Waiter::Nobody(unsettled.clone());
+            queue.push_front(Job { quotas: quotas.clone(), op, waiter, queued_at: now });
+        }
+    }
 }
 
 #[derive(Default)]
 pub(super) struct Leases {
     /// Oldest first. A top-up overlaps the lease before it.
     open: VecDeque<Lease>,
-    /// The quotas of the latest request, and a lease's life under them.
+    /// The quotas of the latest request, and the traffic under them.
     quotas: Option<Quotas>,
-    life: u64,
-    /// What was asked for since `period_start`, and in the life before that.
-    current: Demand,
-    previous: Demand,
-    period_start: u64,
+    demand: Demand,
+    /// Whether a request set off the next call. One that only returns a lease takes no new one.
+    wanted: bool,
     /// The newest lease is topped up when it is this old or this low. Zero once that is under way.
     top_up_at: u64,
     low: u64,
@@ -67,16 +107,26 @@ impl Leases {
     pub(super) fn note_demand(&mut self, shared: &Shared, ask: Ask<'_>, now: u64) {
         if self.quotas.as_ref().is_none_or(|quotas| quotas.as_slice() != ask.quotas) {
             self.quotas = Some(Quotas::checked(ask.quotas));
-            self.life = shared.lease_life(ask.quotas);
-            (self.current, self.previous) = Default::default();
+            self.demand = Demand::new(shared.lease_life(ask.quotas));
         }
-        let age = now.saturating_sub(self.period_start);
-        if age >= self.life {
-            self.previous = if age < 2 * self.life { self.current } else { Demand::default() };
-            (self.current, self.period_start) = (Demand::default(), now);
+        self.demand.note_request(ask.cost, now);
+    }
+
+    /// Learns from a reply how much of the quota the fleet has left.
+    pub(super) fn note_usage(&mut self, known: &Known, usage: &[Usage]) {
+        if self.quotas.as_ref() == Some(&known.quotas) {
+            // A full sliding window frees quota as fast as the fleet takes it. That room is spoken for.
+            let lately = known.ran_at.saturating_sub(self.demand.life / 2)..=known.ran_at;
+            let room = |usage: &Usage| {
+                usage.remaining().saturating_sub(known.record.booked(&usage.quota, &lately))
+            };
+            self.demand.note_room(usage.iter().map(room).min().unwrap_or(0), known.received);
         }
-        self.current.requests += 1;
-        self.current.tokens = self.current.tokens.saturating_add(ask.cost);
+    }
+
+    /// Has the next call ask for a lease, if one is needed by then.
+    pub(super) fn want_more(&mut self) {
+        self.wanted = true;
     }
 
     /// Admits a request from the oldest lease that can pay for it.
@@ -92,8 +142,8 @@ impl Leases {
         let lease = self.open.iter_mut().find(|lease| {
             lease.left >= ask.cost && now < lease.expires && lease.quotas.as_slice() == ask.quotas
         })?;
-        lease.left -= ask.cost;
-        lease.last_spent = lease.last_spent.max(now);
+        let sliding = shared.algorithm == Algorithm::SlidingWindow;
+        lease.spend(ask.cost, now, if sliding { self.demand.life / STEPS } else { u64::MAX });
         let Lease { from, until: to, reset_at, .. } = *lease;
         let ruling =
             Ruling::Admit(Booking { place: Place::Lease, shard: 0, from, to, reset_at, wait: 0 });
@@ -103,11 +153,8 @@ impl Leases {
 
     /// Returns refunded tokens to their lease, if that has not been released.
     pub(super) fn put_back(&mut self, booking: Booking, amount: u64) -> bool {
-        let own = |lease: &&mut Lease| {
-            (lease.from, lease.until) == (booking.from, booking.to)
-                && lease.left + amount <= lease.granted
-        };
-        self.open.iter_mut().find(own).map(|lease| lease.left += amount).is_some()
+        let own = |lease: &&mut Lease| (lease.from, lease.until) == (booking.from, booking.to);
+        self.open.iter_mut().find(own).map(|lease| lease.put_back(amount)).is_some()
     }
 
     /// Tokens that can still be spent.
@@ -121,7 +168,7 @@ impl Leases {
     pub(super) fn top_up_is_due(&mut self, now: u64) -> bool {
         let due = self.top_up_at > 0 && self.runs_out(now);
         if due {
-            self.top_up_at = 0;
+            (self.top_up_at, self.wanted) = (0, true);
         }
         due
     }
@@ -133,25 +180,18 @@ impl Leases {
 
     /// Adds a lease to the departing call, if the key is busy and its tokens are running out.
     pub(super) fn ask_for_more(&mut self, shared: &Shared, queue: &mut Queue, now: u64) {
-        let Some(quotas) = &self.quotas else { return };
-        let busy = self.current.requests.max(self.previous.requests) >= BUSY
-            && now < self.period_start + 2 * self.life;
+        let Some(quotas) = self.quotas.as_ref().filter(|_| self.wanted) else { return };
         let running_out =
             self.runs_out(now) || self.open.back().is_some_and(|lease| lease.quotas != *quotas);
-        if busy
+        let (want, life) = (self.demand.want(), self.demand.life);
+        if want > 1
             && running_out
             && !queue.asks_for_lease()
             && *shared.phase.borrow() == Phase::Running
         {
-            // Less than a whole life's demand, so that it is usually spent before it expires.
-            let want = self.current.tokens.max(self.previous.tokens).min(MAX_AMOUNT) * 3 / 4;
-            queue.push(Job::correction(
-                shared,
-                quotas.clone(),
-                Op::Lease { want, life: self.life },
-                now,
-            ));
+            queue.push(Job::correction(shared, quotas.clone(), Op::Lease { want, life }, now));
         }
+        self.wanted = false;
     }
 
     /// Takes in the lease that the call behind `known` was granted.
@@ -160,17 +200,17 @@ impl Leases {
             return;
         }
         // Counted from before the script ran, it cannot outlast its booking.
-        let life = effect.time.saturating_sub(known.ran_at).min(self.life);
-        (self.top_up_at, self.low) = (known.sent + self.life * 7 / 8, effect.granted / 5);
+        let life = effect.time.saturating_sub(known.ran_at).min(self.demand.life);
+        (self.top_up_at, self.low) = (known.sent + self.demand.life * 7 / 8, effect.granted / 5);
         self.open.push_back(Lease {
             quotas: known.quotas.clone(),
-            granted: effect.granted,
+
             left: effect.granted,
             from: known.ran_at,
             until: effect.time,
             reset_at: known.record.reset_at,
             expires: known.sent + life,
-            last_spent: known.sent,
+            spent: SmallVec::new(),
             unsettled,
         });
     }
@@ -213,16 +253,7 @@ impl Leases {
     fn release(&mut self, queue: &mut Queue, now: u64, over: impl Fn(&Lease) -> bool) {
         while let Some(lease) = self.open.iter().position(&over).and_then(|at| self.open.remove(at))
         {
-            let op = Op::Release {
-                unspent: lease.left,
-                spent: lease.granted - lease.left,
-                until: lease.until,
-                age: now.saturating_sub(lease.last_spent),
-                reset_at: lease.reset_at,
-            };
-            // At the front, so that the requests behind it can have the tokens.
-            let waiter = Waiter::Nobody(lease.unsettled);
-            queue.push_front(Job { quotas: lease.quotas, op, waiter, queued_at: now });
+            lease.release(queue, now);
         }
     }
 }

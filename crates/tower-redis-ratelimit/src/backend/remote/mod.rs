@@ -7,6 +7,7 @@
 //! `lane.rs` holds those steps for one record, and `shards.rs` tries several lanes in turn.
 
 mod chores;
+mod demand;
 mod flight;
 mod known;
 mod lane;
@@ -25,7 +26,7 @@ use tower_request_key::Key;
 
 use chores::Phase;
 use lane::Lane;
-pub(crate) use pending::Pending;
+pub(crate) use pending::{Pending, await_answer};
 use shards::Shards;
 
 use super::failure::Failure;
@@ -60,7 +61,7 @@ struct Shared {
     clock: Clock,
     phase: watch::Sender<Phase>,
     /// Leases and corrections that Redis has yet to hear the end of.
-    unsettled: Arc<AtomicUsize>,
+    unsettled: watch::Sender<usize>,
     /// Corrections that were given up.
     lost: AtomicUsize,
     warnings: Throttle,
@@ -95,7 +96,7 @@ impl Remote {
                 tuning,
                 clock: Clock::start(),
                 phase: watch::Sender::new(Phase::Running),
-                unsettled: Arc::default(),
+                unsettled: watch::Sender::new(0),
                 lost: AtomicUsize::new(0),
                 warnings: Throttle::default(),
             }),

@@ -79,7 +79,7 @@ impl Pending {
     }
 }
 
-pub(super) async fn await_answer<T>(
+pub(crate) async fn await_answer<T>(
     mut answer: Answer<T>,
     deadline: Instant,
 ) -> Result<T, StoreError> {

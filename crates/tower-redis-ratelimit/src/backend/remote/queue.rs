@@ -1,11 +1,9 @@
 //! A lane's waiting work, and how it merges into one call.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 
 use smallvec::SmallVec;
-use tokio::sync::oneshot;
+use tokio::sync::{oneshot, watch};
 
 use super::Shared;
 use crate::backend::verdict::Verdict;
@@ -53,18 +51,28 @@ impl Waiter {
 }
 
 /// Counts a lease or a correction until it is dropped, so that a shutdown can wait for it.
-pub(super) struct Unsettled(Arc<AtomicUsize>);
+pub(super) struct Unsettled(watch::Sender<usize>);
 
 impl Unsettled {
     pub(super) fn new(shared: &Shared) -> Self {
-        shared.unsettled.fetch_add(1, Ordering::Relaxed);
-        Self(Arc::clone(&shared.unsettled))
+        Self::counted_in(&shared.unsettled)
+    }
+
+    fn counted_in(count: &watch::Sender<usize>) -> Self {
+        count.send_modify(|count| *count += 1);
+        Self(count.clone())
+    }
+}
+
+impl Clone for Unsettled {
+    fn clone(&self) -> Self {
+        Self::counted_in(&self.0)
     }
 }
 
 impl Drop for Unsettled {
     fn drop(&mut self) {
-        self.0.fetch_sub(1, Ordering::Release);
+        self.0.send_modify(|count| *count -= 1);
     }
 }
 

@@ -1,0 +1,13 @@
+//! The limiter through its public API, on every algorithm and store, in paused time.
+
+mod configuration;
+mod counting;
+mod headers;
+mod layer;
+mod leases;
+mod memory;
+mod merging;
+mod operating;
+mod pacing;
+mod receipts;
+mod world;

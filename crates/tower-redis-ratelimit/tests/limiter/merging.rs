@@ -1,0 +1,93 @@
+//! How few calls reach Redis.
+
+use futures_util::future::join_all;
+use harness::Redis;
+use tower_redis_ratelimit::{Outcome, Quota, RateLimiter, RedisStore, Source};
+
+use crate::world::{ALGORITHMS, World, admitted, ms, remaining, secs};
+
+#[tokio::test(start_paused = true)]
+async fn simultaneous_requests_share_a_call_and_are_served_in_order() {
+    let redis = Redis::start();
+    for algorithm in ALGORITHMS {
+        let world = World::in_redis(algorithm, &redis).await;
+        let limiter = world.limiter("10/h");
+        limiter.peek("key").await.unwrap();
+        let before = redis.script_calls();
+        let results =
+            join_all([1, 1, 5, 4, 1, 1, 1, 1].map(|cost| limiter.check_cost("key", cost))).await;
+        let left: Vec<_> = results.iter().map(|result| result.as_ref().ok()?.remaining()).collect();
+        assert_eq!(left, [Some(9), Some(8), Some(3), None, Some(2), Some(1), Some(0), None]);
+        assert_eq!(redis.script_calls() - before, 1);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn more_kinds_of_request_than_fit_one_call_are_all_decided() {
+    let redis = Redis::start();
+    let world = World::in_redis(Default::default(), &redis).await;
+    let plans =
+        [world.limiter("100000/h")].map(|own| [own.with_quotas("200000/h".parse().unwrap()), own]);
+    let checks = (0..600).map(|index| plans[0][index % 2].check_cost("key", index as u64 % 7));
+    assert!(join_all(checks).await.iter().all(Result::is_ok));
+    assert_eq!(
+        remaining(&plans[0][1]).await,
+        100_000 - (0..600).map(|index| index % 7).sum::<u64>()
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_spent_key_asks_redis_once_a_second() {
+    let redis = Redis::start();
+    for algorithm in ALGORITHMS {
+        let world = World::in_redis(algorithm, &redis).await;
+        let limiter = world.limiter("5/day");
+        assert_eq!(admitted(&limiter, 5).await, 5);
+        for _ in 0..30 {
+            world.pass(ms(100)).await;
+            assert_eq!(admitted(&limiter, 10).await, 0);
+        }
+        // Three calls, each for the ten requests of that moment.
+        let refused = |source| limiter.snapshot().decisions(Outcome::OverQuota, source);
+        assert_eq!((refused(Source::Store), refused(Source::Cache)), (30, 270), "{algorithm}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_that_leaves_before_its_call_costs_nothing() {
+    let redis = Redis::start();
+    let world = World::in_redis(Default::default(), &redis).await;
+    let limiter = world.limiter("5/day");
+    assert!(futures_util::FutureExt::now_or_never(limiter.check("key")).is_none());
+    assert_eq!(remaining(&limiter).await, 5);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 4)]
+async fn racing_threads_and_an_emptied_script_cache_charge_each_request_once() {
+    let redis = Redis::start();
+    let pool = deadpool_redis::Config::from_url(redis.url()).create_pool(None).unwrap();
+    for algorithm in ALGORITHMS {
+        let instance = || {
+            let store = RedisStore::pool_builder(pool.clone()).timeout(secs(60)).build().unwrap();
+            let builder = RateLimiter::builder("api").algorithm(algorithm);
+            builder.quota(Quota::new(100, secs(3650 * 86_400))).build(store).unwrap()
+        };
+        let instances = [instance(), instance(), instance()];
+        instances[0].check("other").await.unwrap();
+        redis.run::<()>(&["SCRIPT", "FLUSH"]);
+        assert_eq!(instances[0].check("other").await.unwrap().remaining(), Some(98));
+
+        let callers = instances.iter().cycle().take(400).cloned();
+        let results = join_all(
+            callers.map(|limiter| tokio::spawn(async move { limiter.check("key").await })),
+        )
+        .await;
+        let mut left: Vec<u64> = results
+            .into_iter()
+            .filter_map(|result| result.unwrap().ok())
+            .map(|receipt| receipt.remaining().unwrap())
+            .collect();
+        left.sort_unstable();
+        assert_eq!(left, (0..100).collect::<Vec<u64>>(), "{algorithm}");
+    }
+}

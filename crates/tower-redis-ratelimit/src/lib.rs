@@ -1,9 +1,12 @@
-//! One exact rate limit across a whole fleet, kept in Redis.
+#![doc = include_str!("../README.md")]
 
 mod algorithm;
 mod backend;
 mod clock;
 mod error;
+mod fleet;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod layer;
 mod limiter;
 mod monitor;
@@ -20,6 +23,10 @@ pub use tower_request_key::{self as key, Key};
 pub use algorithm::Algorithm;
 pub use backend::FailurePolicy;
 pub use error::ConfigError;
+pub use fleet::{
+    FleetBulkhead, FleetBulkheadBuilder, FleetBulkheadLayer, FleetBulkheadService,
+    FleetBulkheadSettings, FleetBulkheadSnapshot, FleetPermit,
+};
 pub use layer::{Dialect, RateLimitLayer, RateLimitService, Receipts};
 pub use limiter::{RateLimiter, RateLimiterBuilder, RateLimiterSettings, Receipt};
 pub use monitor::{Decision, Outcome, RateLimiterSnapshot, Source};

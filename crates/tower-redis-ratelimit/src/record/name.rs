@@ -43,6 +43,10 @@ impl Names {
         Self::new(prefix, kind, limiter)
     }
 
+    pub(crate) fn of_fleet_bulkhead(prefix: &str, bulkhead: &str) -> Self {
+        Self::new(prefix, "fb", bulkhead)
+    }
+
     fn new(prefix: &str, kind: &str, name: &str) -> Self {
         Self { stem: format!("{prefix}:{FORMAT}:{kind}:{name}:") }
     }

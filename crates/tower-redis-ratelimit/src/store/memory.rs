@@ -9,6 +9,7 @@ use parking_lot::Mutex;
 
 use crate::backend::Records;
 use crate::clock::Clock;
+use crate::fleet::SharedCounts;
 use crate::{Algorithm, Cause, StoreError};
 
 const DEFAULT_CAPACITY: usize = 1_000_000;
@@ -25,6 +26,7 @@ struct Inner {
     capacity: usize,
     available: AtomicBool,
     records: Mutex<HashMap<(String, Algorithm), Arc<Records>>>,
+    slots: Mutex<HashMap<String, SharedCounts>>,
 }
 
 impl MemoryStore {
@@ -41,6 +43,7 @@ impl MemoryStore {
             capacity: keys,
             available: AtomicBool::new(true),
             records: Mutex::default(),
+            slots: Mutex::default(),
         }))
     }
 
@@ -74,6 +77,10 @@ impl MemoryStore {
         let mut all = self.0.records.lock();
         let records = all.entry((limiter.to_owned(), algorithm));
         Arc::clone(records.or_insert_with(|| Arc::new(Records::new(self.0.capacity))))
+    }
+
+    pub(crate) fn slots(&self, bulkhead: &str) -> SharedCounts {
+        Arc::clone(self.0.slots.lock().entry(bulkhead.to_owned()).or_default())
     }
 }
 

@@ -1,0 +1,79 @@
+//! What can change while a fleet bulkhead runs.
+
+use std::sync::Arc;
+
+use super::FleetBulkhead;
+use crate::ConfigError;
+
+const MAX_CONCURRENT: usize = 1_000_000_000;
+
+/// The settings of a fleet bulkhead that can change while it runs.
+///
+/// With the `serde` feature it reads from any configuration system, and refuses unknown fields:
+///
+/// ```toml
+/// max_concurrent = 40
+/// instances = 1    # optional
+/// ```
+#[derive(Debug, Clone, PartialEq, Eq)]
+#[cfg_attr(
+    feature = "serde",
+    derive(serde::Serialize, serde::Deserialize),
+    serde(deny_unknown_fields)
+)]
+#[non_exhaustive]
+pub struct FleetBulkheadSettings {
+    /// The calls that each key may have in progress, on all instances together.
+    pub max_concurrent: usize,
+    /// The size of the fleet, for [`FailurePolicy::Local`](crate::FailurePolicy::Local).
+    #[cfg_attr(feature = "serde", serde(default = "one"))]
+    pub instances: u32,
+}
+
+fn one() -> u32 {
+    1
+}
+
+impl FleetBulkheadSettings {
+    /// This many slots for each key.
+    pub fn new(max_concurrent: usize) -> Self {
+        Self { max_concurrent, instances: one() }
+    }
+
+    /// One instance's part of the slots. With fewer slots than instances, each still has one.
+    pub(super) fn share(&self) -> usize {
+        (self.max_concurrent / self.instances as usize).max(1).min(self.max_concurrent)
+    }
+
+    pub(super) fn validate(&self, name: &str) -> Result<(), ConfigError> {
+        if self.max_concurrent > MAX_CONCURRENT {
+            return Err(invalid(name, "write a `max_concurrent` of a billion at most"));
+        }
+        if self.instances == 0 {
+            return Err(invalid(name, "`instances` is the size of the fleet: write 1 or more"));
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn invalid(name: &str, problem: &str) -> ConfigError {
+    ConfigError::new(format!("fleet bulkhead `{name}`: {problem}"))
+}
+
+impl FleetBulkhead {
+    /// The settings in force.
+    pub fn settings(&self) -> FleetBulkheadSettings {
+        FleetBulkheadSettings::clone(&self.0.settings.load())
+    }
+
+    /// Changes this instance's settings from the next call on. An error changes nothing.
+    ///
+    /// Calls in progress keep their slots, so after a shrink nobody is admitted until the fleet is
+    /// under the new size.
+    pub fn apply(&self, settings: &FleetBulkheadSettings) -> Result<(), ConfigError> {
+        settings.validate(self.name())?;
+        self.0.settings.store(Arc::new(settings.clone()));
+        self.0.monitor.record_capacity(settings.max_concurrent);
+        Ok(())
+    }
+}

@@ -1,0 +1,1 @@
+//! Fleet bulkheads against real servers.

@@ -6,8 +6,11 @@ use std::time::Duration;
 use anyhow::{Context, ensure};
 use futures_util::future::join_all;
 use tower_bulkhead::{Bulkhead, BulkheadLayer, ThreadPoolLayer};
-use tower_redis_ratelimit::key::Extractor;
-use tower_redis_ratelimit::{MemoryStore, RateLimitLayer, RateLimiter, Store};
+use tower_redis_ratelimit::key::{self, Extractor};
+use tower_redis_ratelimit::{
+    FleetBulkhead, FleetBulkheadLayer, FleetBulkheadSettings, MemoryStore, RateLimitLayer,
+    RateLimiter, Store,
+};
 
 use crate::config::{BulkheadTable, Config, LimitTable};
 
@@ -17,6 +20,7 @@ const REPORT_THREADS: usize = 8;
 pub(crate) struct Limits {
     limiters: Vec<(RateLimiter, Extractor)>,
     invoices: Option<(Bulkhead, BulkheadLayer)>,
+    fleet: Option<FleetBulkhead>,
     reports: Bulkhead,
 }
 
@@ -31,15 +35,18 @@ impl Limits {
             );
             limiters.push(limiter(table.get_ref(), store).context(place)?);
         }
-        let invoices = (config.bulkhead.invoices.as_ref())
-            .map(|table| invoices(table.get_ref()).with_context(|| config.place_of(table)))
-            .transpose()?;
+        let (mut invoices, mut fleet) = (None, None);
+        if let Some(table) = &config.bulkhead.invoices {
+            let place = || config.place_of(table);
+            invoices = Some(bulkhead(table.get_ref()).with_context(place)?);
+            fleet = fleet_bulkhead(table.get_ref(), store).with_context(place)?;
+        }
         let reports = Bulkhead::builder("reports")
             .max_concurrent(REPORT_THREADS)
             .max_queued(64)
             .max_wait(Duration::from_secs(10))
             .build()?;
-        Ok(Self { limiters, invoices, reports })
+        Ok(Self { limiters, invoices, fleet, reports })
     }
 
     /// Every limit in one layer, so that a refusal by one gives back what the others took.
@@ -51,6 +58,10 @@ impl Limits {
 
     pub(crate) fn invoices_layer(&self) -> Option<BulkheadLayer> {
         self.invoices.as_ref().map(|(_, layer)| layer.clone())
+    }
+
+    pub(crate) fn fleet_layer(&self) -> Option<FleetBulkheadLayer> {
+        self.fleet.clone().map(|fleet| FleetBulkheadLayer::new(fleet, key::global()))
     }
 
     pub(crate) fn reports_layer(&self) -> anyhow::Result<ThreadPoolLayer> {
@@ -66,6 +77,9 @@ impl Limits {
         }
         for ((bulkhead, _), table) in zip(&self.invoices, &config.bulkhead.invoices) {
             bulkhead.apply(&table.get_ref().settings())?;
+            for (fleet, slots) in zip(&self.fleet, table.get_ref().fleet_max_concurrent) {
+                fleet.apply(&FleetBulkheadSettings::new(slots))?;
+            }
         }
         Ok(())
     }
@@ -76,11 +90,14 @@ impl Limits {
         join_all(invoices.chain([&self.reports]).map(Bulkhead::drain)).await;
     }
 
-    /// Gives unspent leases back to the other instances.
+    /// Gives unspent leases and freed slots back to the other instances.
     pub(crate) async fn shutdown(&self) {
-        let results = join_all(self.limiters.iter().map(|(limiter, _)| limiter.shutdown())).await;
-        for error in results.into_iter().filter_map(Result::err) {
-            tracing::warn!("some leases were not returned, and will expire: {error}");
+        let (leases, slots) = tokio::join!(
+            join_all(self.limiters.iter().map(|(limiter, _)| limiter.shutdown())),
+            join_all(self.fleet.iter().map(FleetBulkhead::shutdown)),
+        );
+        for error in leases.into_iter().chain(slots).filter_map(Result::err) {
+            tracing::warn!("some leases or slots were not returned, and will expire: {error}");
         }
     }
 }
@@ -97,7 +114,7 @@ fn limiter(table: &LimitTable, store: &Store) -> anyhow::Result<(RateLimiter, Ex
     Ok((builder.build(store)?, table.key.extractor(&table.trusted_proxies)?))
 }
 
-fn invoices(table: &BulkheadTable) -> anyhow::Result<(Bulkhead, BulkheadLayer)> {
+fn bulkhead(table: &BulkheadTable) -> anyhow::Result<(Bulkhead, BulkheadLayer)> {
     ensure!(
         table.key.is_some() || table.max_per_key.is_none(),
         r#"`max_per_key` needs a `key`: add one, such as key = "header:x-api-key""#
@@ -108,4 +125,9 @@ fn invoices(table: &BulkheadTable) -> anyhow::Result<(Bulkhead, BulkheadLayer)> 
         layer = layer.key(key.extractor(&table.trusted_proxies)?);
     }
     Ok((bulkhead, layer))
+}
+
+fn fleet_bulkhead(table: &BulkheadTable, store: &Store) -> anyhow::Result<Option<FleetBulkhead>> {
+    let build = |slots| FleetBulkhead::builder("invoices").max_concurrent(slots).build(store);
+    table.fleet_max_concurrent.map(build).transpose().context("`fleet_max_concurrent`")
 }

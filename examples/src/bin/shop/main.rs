@@ -41,6 +41,9 @@ fn start(flags: Flags) -> anyhow::Result<()> {
     let redis = store::redis(&flags, &config)?;
     let store = redis.as_ref().map_or_else(|| MemoryStore::new().into(), Store::from);
     let limits = Limits::build(&config, &store)?;
+    if config.limits.is_empty() {
+        tracing::warn!("the configuration has no [[limit]], so no request is rate limited");
+    }
     if flags.check {
         print!("{}", toml::to_string(&config)?);
         return Ok(());

@@ -21,6 +21,10 @@ pub(crate) fn router(limits: &Limits, prometheus: PrometheusHandle) -> anyhow::R
         .route("/invoices/export", get(export))
         .route_service("/shop.Invoices/Get", grpc.clone())
         .route_service("/shop.Invoices/Export", grpc);
+    // Inside the local bulkhead, so that a request that is queued there holds none of the fleet's slots.
+    if let Some(layer) = limits.fleet_layer() {
+        app = app.route_layer(layer);
+    }
     if let Some(layer) = limits.invoices_layer() {
         app = app.route_layer(layer);
     }

@@ -1,0 +1,179 @@
+//! What `shop` serves, which layers guard it, and how it stops.
+
+use examples::proto::{ExportRequest, GetRequest, invoices_client::InvoicesClient};
+use futures_util::{future::join_all, stream};
+use harness::eventually;
+use tempfile::TempDir;
+use tonic::Code;
+use tonic_reflection::pb::v1::{
+    ServerReflectionRequest, server_reflection_client::ServerReflectionClient,
+    server_reflection_request::MessageRequest, server_reflection_response::MessageResponse,
+};
+
+use crate::{OPEN_EXPORT, config, support::Shop};
+
+const LIMITED: [&str; 4] = ["/profile", "/invoices", "/invoices/export", "/report"];
+const IN_USE: &str = "bulkhead_permits_in_use";
+const INVOICES: &[(&str, &str)] = &[("bulkhead", "invoices")];
+
+#[tokio::test]
+async fn it_runs_without_flags_and_with_an_empty_file() {
+    let built_in = Shop::start_in(TempDir::new().unwrap(), &[]).await;
+    assert_eq!(built_in.get("/profile", "acme").await.headers()["x-ratelimit-limit"], "10");
+
+    let empty = Shop::start("", &[]).await;
+    assert!(empty.log().contains("no [[limit]]"));
+    for path in LIMITED {
+        let response = empty.get(path, "acme").await;
+        assert_eq!(response.status(), 200);
+        assert!(!response.headers().contains_key("ratelimit"));
+    }
+}
+
+#[tokio::test]
+async fn every_route_but_health_and_metrics_shares_the_limit() {
+    let shop = Shop::start(&config("4/h", ""), &[]).await;
+    for expected in [200, 429] {
+        for path in LIMITED {
+            assert_eq!(shop.status(path, "acme").await, expected, "{path}");
+        }
+        assert_eq!(shop.status("/health", "acme").await, 200);
+        assert_eq!(shop.status("/metrics", "acme").await, 200);
+        assert_eq!(shop.status("/absent", "acme").await, 404);
+    }
+    assert_eq!(shop.status("/profile", "other").await, 200);
+    assert_eq!(shop.status("/invoices?delay_ms=soon", "other").await, 400);
+    assert_eq!(
+        shop.metrics().await.sum("ratelimit_decisions_total", &[("outcome", "over_quota")]),
+        4
+    );
+}
+
+#[tokio::test]
+async fn each_kind_of_key_tells_its_callers_apart() {
+    type Call<'a> = (&'a str, &'a str, &'a str);
+    let forwarded = |ip| ("/profile", "x-forwarded-for", ip);
+    let bearer = |token| ("/profile", "authorization", token);
+    let cases: [(&str, Call, Call, u16); 5] = [
+        ("'bearer'", bearer("Bearer a"), bearer("Bearer b"), 200),
+        ("'route'", bearer("Bearer a"), ("/invoices", "authorization", "Bearer a"), 200),
+        ("'global'", bearer("Bearer a"), ("/invoices", "authorization", "Bearer b"), 429),
+        ("'client-ip'", forwarded("192.0.2.1"), forwarded("192.0.2.2"), 429),
+        (
+            "'client-ip'\ntrusted_proxies = ['127.0.0.0/8']",
+            forwarded("192.0.2.1"),
+            forwarded("192.0.2.2"),
+            200,
+        ),
+    ];
+    for (key, first, second, expected) in cases {
+        let shop =
+            Shop::start(&format!("[[limit]]\nname = 'a'\nquotas = ['1/h']\nkey = {key}"), &[])
+                .await;
+        for ((path, name, value), expected) in [(first, 200), (first, 429), (second, expected)] {
+            assert_eq!(shop.get_with(path, &[(name, value)]).await.status(), expected, "{key}");
+        }
+        assert_eq!(shop.metrics().await.sum("ratelimit_anonymous_requests_total", &[]), 0, "{key}");
+    }
+}
+
+#[tokio::test]
+async fn a_refusal_by_one_limit_costs_the_others_nothing() {
+    let config = config("5/h", "[[limit]]\nname = 'route'\nkey = 'route'\nquotas = ['2/h']");
+    let shop = Shop::start(&config, &[]).await;
+    assert_eq!(shop.admitted("acme", 10).await, 2);
+    let response = shop.get("/invoices", "acme").await;
+    let standing = response.headers()["ratelimit"].to_str().unwrap();
+    assert!(standing.starts_with(r#""client";r=2;"#), "{standing}");
+}
+
+#[tokio::test]
+async fn a_full_bulkhead_refuses_invoices_on_both_protocols_and_spares_profile() {
+    let bulkhead =
+        "[bulkhead.invoices]\nmax_concurrent = 2\nkey = 'header:x-api-key'\nmax_per_key = 1";
+    let shop = Shop::start(bulkhead, &[]).await;
+    let mut grpc = InvoicesClient::new(shop.channel().await);
+
+    let export = shop.get(OPEN_EXPORT, "acme").await;
+    assert_eq!(export.status(), 200);
+    assert_eq!(shop.status("/invoices", "acme").await, 429);
+    let stream = grpc.export(ExportRequest { delay_ms: 600_000 }).await.unwrap();
+    assert_eq!(shop.status("/invoices", "other").await, 503);
+    assert_eq!(shop.status("/profile", "other").await, 200);
+
+    drop((export, stream));
+    shop.wait_for_metric(IN_USE, INVOICES, 0).await;
+    assert_eq!(shop.status("/invoices?delay_ms=1", "acme").await, 200);
+}
+
+#[tokio::test]
+async fn the_queue_and_max_hold_come_from_the_file() {
+    let bulkhead = "[bulkhead.invoices]\nmax_concurrent = 1\nmax_queued = 1\nmax_wait = '1min'\nmax_hold = '2s'";
+    let shop = Shop::start(bulkhead, &[]).await;
+    let export = shop.get(OPEN_EXPORT, "acme").await;
+    assert_eq!(shop.status("/invoices", "acme").await, 200);
+    assert!(export.bytes().await.is_err());
+    assert_eq!(shop.metrics().await.sum("bulkhead_held_too_long_total", INVOICES), 1);
+}
+
+#[tokio::test]
+async fn reports_that_block_more_threads_than_the_runtime_has_spare_profile() {
+    let shop = Shop::start("", &[]).await;
+    let reports = join_all((0..4).map(|_| shop.get("/report?block_ms=600000", "acme")));
+    let profile = async {
+        shop.wait_for_metric(IN_USE, &[("bulkhead", "reports")], 4).await;
+        shop.status("/profile", "acme").await
+    };
+    tokio::select! {
+        responses = reports => panic!("the reports did not block: {responses:?}"),
+        status = profile => assert_eq!(status, 200),
+    }
+}
+
+#[tokio::test]
+async fn grpc_is_limited_and_its_reflection_is_not() {
+    let shop = Shop::start(&config("2/h", ""), &[]).await;
+    let mut client = InvoicesClient::new(shop.channel().await);
+    assert_eq!(client.get(GetRequest { id: 7, delay_ms: 1 }).await.unwrap().get_ref().id, 7);
+    let mut invoices = client.export(ExportRequest { delay_ms: 1 }).await.unwrap().into_inner();
+    for id in [Some(1), Some(2), None] {
+        assert_eq!(invoices.message().await.unwrap().map(|invoice| invoice.id), id);
+    }
+    let refused = client.get(GetRequest::default()).await.unwrap_err();
+    assert_eq!(refused.code(), Code::ResourceExhausted);
+    assert!(refused.metadata().contains_key("grpc-retry-pushback-ms"));
+
+    let list = Some(MessageRequest::ListServices(String::new()));
+    let ask =
+        stream::iter([ServerReflectionRequest { host: String::new(), message_request: list }]);
+    let mut reflection = ServerReflectionClient::new(shop.channel().await);
+    let mut answers = reflection.server_reflection_info(ask).await.unwrap().into_inner();
+    let answer = answers.message().await.unwrap().unwrap().message_response;
+    let Some(MessageResponse::ListServicesResponse(list)) = answer else { panic!("{answer:?}") };
+    assert!(list.service.iter().any(|service| service.name == "shop.Invoices"));
+}
+
+#[tokio::test]
+async fn sigterm_refuses_new_invoices_and_lets_running_ones_end() {
+    let mut shop = Shop::start("[bulkhead.invoices]\nmax_concurrent = 8", &[]).await;
+    let open = shop.get(OPEN_EXPORT, "acme").await;
+    let short = shop.get("/invoices/export?delay_ms=1000", "acme").await;
+
+    shop.terminate();
+    eventually("it drains", async || shop.status("/invoices", "acme").await == 503).await;
+    assert_eq!(short.text().await.unwrap(), "id,cents\n1,4200\n");
+    assert!(!shop.log().contains("stopped"));
+
+    drop(open);
+    assert!(shop.exit().await.success());
+    assert!(!shop.log().contains("cutting off"));
+}
+
+#[tokio::test]
+async fn sigterm_lets_requests_outside_any_bulkhead_end() {
+    let mut shop = Shop::start("", &[]).await;
+    let export = shop.get("/invoices/export?delay_ms=1000", "acme").await;
+    shop.terminate();
+    assert_eq!(export.text().await.unwrap(), "id,cents\n1,4200\n");
+    assert!(shop.exit().await.success());
+}

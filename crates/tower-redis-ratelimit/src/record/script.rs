@@ -5,34 +5,38 @@ use std::sync::LazyLock;
 use crate::Algorithm;
 use crate::store::redis::call::Script;
 
+macro_rules! lua {
+    ($($file:literal),*) => { concat!($(include_str!(concat!("lua/", $file, ".lua"))),*) };
+}
+
 /// Lua makes every function anew on every run. So the general code is wrapped in `load_general`,
 /// which runs only when the shortcut for the commonest call does not apply.
 macro_rules! script {
-    ($($algorithm:literal),*; $shortcut:literal) => {
+    (shortcut: [$($shortcut:literal),*], general: [$($general:literal),*]) => {
         LazyLock::new(|| {
             Script::new(concat!(
-                include_str!("lua/prelude.lua"),
-                include_str!($shortcut),
+                lua!("prelude", $($shortcut),*),
                 "local function load_general()\n",
-                include_str!("lua/section.lua"),
-                include_str!("lua/counter.lua"),
-                $(include_str!($algorithm),)*
-                include_str!("lua/record.lua"),
-                include_str!("lua/repair.lua"),
-                include_str!("lua/apply.lua"),
+                lua!("section", "counter", $($general),*, "record", "repair", "apply"),
                 "return run\nend\n",
-                include_str!("lua/main.lua"),
+                lua!("main"),
             ))
         })
     };
 }
 
-static SLIDING_WINDOW: LazyLock<Script> =
-    script!("lua/slices.lua", "lua/sliding_window.lua"; "lua/shortcut/sliding_window.lua");
-static SLIDING_LOG: LazyLock<Script> = script!("lua/sliding_log.lua"; "lua/shortcut/none.lua");
-static TOKEN_BUCKET: LazyLock<Script> =
-    script!("lua/slices.lua", "lua/token_bucket.lua"; "lua/shortcut/none.lua");
-static FIXED_WINDOW: LazyLock<Script> = script!("lua/fixed_window.lua"; "lua/shortcut/none.lua");
+static SLIDING_WINDOW: LazyLock<Script> = script! {
+    shortcut: ["shortcut/sliding_window", "shortcut/take"], general: ["slices", "sliding_window"]
+};
+static SLIDING_LOG: LazyLock<Script> = script! {
+    shortcut: ["shortcut/none"], general: ["sliding_log"]
+};
+static TOKEN_BUCKET: LazyLock<Script> = script! {
+    shortcut: ["shortcut/token_bucket", "shortcut/take"], general: ["slices", "token_bucket"]
+};
+static FIXED_WINDOW: LazyLock<Script> = script! {
+    shortcut: ["shortcut/fixed_window", "shortcut/take"], general: ["fixed_window"]
+};
 
 pub(crate) fn of(algorithm: Algorithm) -> &'static Script {
     match algorithm {

@@ -3,7 +3,7 @@ local HEAD, SECTION_HEAD = 72, 48
 local MAX_SECTIONS = 32
 
 local function new_section(key, id)
-  return { key = key, id = id, expires = 0, used = 0, at = 0, carry = 0, slices = '' }
+  return { key = key, id = id, expires = 0, used = 0, at = 0, carry = 0, slices = '', charged = 0 }
 end
 
 -- Parses the record that starts at `at`. Gives nil if the bytes are not one.
@@ -109,7 +109,9 @@ local function save(record, key, stored, time, own_clock)
   end
   local extend = needed > record.expires
   if extend then record.expires = needed + SLACK end
-  record.version, record.updated = record.version + 1, record.now
+  local charged = 1
+  for _, section in ipairs(record.named) do charged = max(charged, section.charged) end
+  record.version, record.updated = (record.version + charged) % VERSIONS, record.now
   local value, ttl = encode(record), max(1, ceil((record.expires - time) / 1000))
   storage.write(key, stored, value, (extend or not own_clock) and ttl, ttl)
   return value

@@ -3,6 +3,7 @@
 --   slices                         its packed (time, amount) pairs, oldest first
 --   window, limit, capacity, ends  the quota, from the call
 --   rule                           how it is counted
+--   charged                        what this call has charged
 --
 -- A rule is a table of functions, each of which takes the section first:
 --   advance(clock)                                   forget what no longer counts
@@ -24,7 +25,7 @@ local storage = {}
 
 -- Reads with a command, and gives nil and true if the key holds another type.
 local function read_own_type(...)
-  local reply = redis.pcall(...)
+  local reply = pcall_redis(...)
   if type(reply) ~= 'table' or not reply.err then return reply end
   if string.find(reply.err, 'WRONGTYPE', 1, true) then return nil, true end
   -- Some other error, such as a missing right: let it end the script.
@@ -42,7 +43,7 @@ end
 local function charge(section, time, amount)
   amount = min(amount, MAX_USED - section.used)
   if amount <= 0 then return end
-  section.used = section.used + amount
+  section.used, section.charged = section.used + amount, section.charged + amount
   section.rule.book(section, time, amount)
 end
 

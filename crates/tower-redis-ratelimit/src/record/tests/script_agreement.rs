@@ -19,9 +19,8 @@ fn plans(rng: &mut Rng) -> Vec<Vec<Quota>> {
         Quota::new(rng.u64(1..300), Duration::from_micros(rng.u64(20 * SECOND..40 * SECOND)));
     let long = Quota::new(rng.u64(100..900), Duration::from_secs(100));
     match rng.u8(..4) {
-        // One quota alone is what the shortcuts serve.
-        0 | 1 => vec![vec![short]],
-        2 => vec![vec![short.with_burst(rng.u64(1..400)), long]],
+        0 => vec![vec![short]],
+        1 | 2 => vec![vec![short.with_burst(rng.u64(1..400)), long]],
         _ => vec![
             vec![short],
             vec![Quota::new(short.limit * 2, short.window()), long],
@@ -175,5 +174,27 @@ fn a_clock_that_steps_back_frees_nothing() {
         let (effects, record) = lua.run(&key, at(START - 600 * SECOND), &[take(1, 1)]);
         assert_eq!((effects[0].granted, record.updated), (1, START), "{algorithm}");
         assert_eq!(lua.run(&key, at(START + SECOND), &[take(1, 1)]).0[0].granted, 0, "{algorithm}");
+    }
+}
+
+/// A second operation keeps a call from the shortcut, and a peek changes nothing.
+#[test]
+fn the_shortcuts_write_what_the_general_code_would() {
+    let mut lua = Lua::start();
+    for algorithm in [Algorithm::SlidingWindow, Algorithm::TokenBucket, Algorithm::FixedWindow] {
+        for seed in 0..8 {
+            let (mut rng, mut now) = (Rng::with_seed(seed), START);
+            let plans = plans(&mut rng);
+            lua.redis.run::<()>(&["FLUSHALL"]);
+            for step in 0..STEPS {
+                now += [0, rng.u64(..SECOND / 4), rng.u64(..12 * SECOND)][rng.usize(..3)];
+                let terms = Terms { algorithm, quotas: &plans[step / 20 % plans.len()], now };
+                let op = take(rng.u64(1..4), rng.u64(1..4));
+                let (short, record) = lua.run("short", terms, &[op]);
+                let (long, expected) = lua.run("long", terms, &[op, Op::Peek]);
+                let record = Record { generation: expected.generation, ..record };
+                assert_eq!((short[0], record), (long[0], expected), "{algorithm} {seed} {step}");
+            }
+        }
     }
 }

@@ -28,7 +28,7 @@ fn write_history(lua: &mut Lua, algorithm: Algorithm, quota: Quota) {
 }
 
 fn head(expires: f64) -> [f64; 9] {
-    [1., 1., 3., T + 10.5e6, T + expires, 0., T + 15.5e6, T + 10.5e6, 0.]
+    [1., 1., 6., T + 10.5e6, T + expires, 0., T + 15.5e6, T + 10.5e6, 0.]
 }
 
 #[test]

@@ -55,7 +55,7 @@ fn a_rollback_is_announced_to_instances_whose_version_it_overtakes() {
         copy(lua, "replica", "key");
         let (_, mut record, _) = lua.run_seen("key", at(0), &[take(1, 1)], Some(&early));
         while record.version <= late.version {
-            record = lua.run("key", at(0), &[take(1, 1)]).1;
+            record = lua.run("key", at(0), &[Op::Unblock]).1;
         }
         let (_, record, repaired) = lua.run_seen("key", at(0), &[take(1, 1)], Some(&late));
         assert!(repaired);

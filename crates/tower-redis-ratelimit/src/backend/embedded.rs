@@ -82,6 +82,11 @@ impl Embedded {
         let terms = self.terms(quotas);
         match change {
             Change::More(amount) => self.with_record(key, terms, |entry| {
+                if booking.place == Place::Local {
+                    self.local.with(key, terms.now, LocalCount::default, |local| {
+                        self.failure.add_debt(Some(&entry.value), &mut local.value, terms, amount);
+                    });
+                }
                 entry.value.apply(terms, Op::Force { amount });
             }),
             Change::Less(amount) if booking.place == Place::Local => {

@@ -61,7 +61,17 @@ pub(crate) struct Failure {
 /// One key's count under the `local` policy: what the store last reported, plus what this instance
 /// has admitted by itself. It outlives an outage, or a flapping store would keep refilling it.
 #[derive(Debug, Default)]
-pub(super) struct LocalCount(Option<Box<Record>>);
+pub(super) struct LocalCount(Option<Box<Own>>);
+
+#[derive(Debug)]
+struct Own {
+    record: Record,
+    /// The generation and version of the report that the count began with.
+    report: Option<(u64, u64)>,
+    /// Whether it has been raised to a later report. It may then overstate: it cannot tell what was
+    /// refunded in between, and it books what it adds too late.
+    mixed: bool,
+}
 
 impl Failure {
     /// Decides on a request. `seen` is the record as the store last reported it.
@@ -75,9 +85,8 @@ impl Failure {
     ) -> Verdict {
         let source = Source::Policy(cause);
         let exact = seen.is_none_or(|seen| seen.tells_usage(terms));
-        let seen = seen.filter(|seen| seen.is_live(terms.now));
         let empty = Record::default();
-        let known = seen.filter(|_| exact).unwrap_or(&empty);
+        let known = seen.filter(|seen| exact && seen.is_live(terms.now)).unwrap_or(&empty);
         let ready = known.ready_at(terms, ask.cost);
         let wait = ready.saturating_sub(terms.now.max(known.updated));
         if wait > ask.wait {
@@ -92,11 +101,11 @@ impl Failure {
             }
             FailurePolicy::Allow | FailurePolicy::Local => {
                 let cost = self.weigh(ask.cost, terms);
-                let record = local.catch_up(seen, terms);
+                let Own { record, mixed, .. } = local.catch_up(seen, terms);
                 let mut verdict =
                     Verdict::take(record, terms, Ask { cost, ..ask }.op(), Place::Local, source);
                 if let Ruling::Refuse(retry) = verdict.ruling
-                    && (self.instances.load(Ordering::Relaxed) > 1 || !exact)
+                    && (self.instances.load(Ordering::Relaxed) > 1 || *mixed || !exact)
                 {
                     verdict.ruling = Ruling::Shed(retry);
                 }
@@ -115,10 +124,22 @@ impl Failure {
         usage: &[Usage],
         amount: u64,
     ) {
-        let Some(record) = &mut local.0 else { return };
+        let Some(own) = &mut local.0 else { return };
         for op in booking.refunds(terms.algorithm, usage, self.weigh(amount, terms)) {
-            record.apply(terms, op);
+            own.record.apply(terms, op);
         }
+    }
+
+    /// Adds to a charge that `decide` made, since the store will not hear of it for a while.
+    pub(super) fn add_debt(
+        &self,
+        seen: Option<&Record>,
+        local: &mut LocalCount,
+        terms: Terms<'_>,
+        amount: u64,
+    ) {
+        let amount = self.weigh(amount, terms);
+        local.catch_up(seen, terms).record.apply(terms, Op::Force { amount });
     }
 
     /// Counts a request as if every instance had admitted one like it. A quota smaller than the
@@ -132,17 +153,23 @@ impl Failure {
 }
 
 impl LocalCount {
-    fn catch_up(&mut self, seen: Option<&Record>, terms: Terms<'_>) -> &mut Record {
-        let outdated = |own: &mut Box<Record>| {
+    fn catch_up(&mut self, seen: Option<&Record>, terms: Terms<'_>) -> &mut Own {
+        let outdated = |own: &mut Box<Own>| {
+            let own = &own.record;
             !own.is_live(terms.now)
                 || seen.is_some_and(|seen| {
-                    (seen.reset_at, seen.blocked_until) != (own.reset_at, own.blocked_until)
+                    seen.reset_at > own.reset_at || seen.blocked_until != own.blocked_until
                 })
         };
         self.0.take_if(outdated);
-        let own = self.0.get_or_insert_with(|| Box::new(seen.cloned().unwrap_or_default()));
+        let report = seen.map(|seen| (seen.generation, seen.version));
+        let own = self.0.get_or_insert_with(|| {
+            Box::new(Own { record: seen.cloned().unwrap_or_default(), report, mixed: false })
+        });
+        own.mixed |= own.report != report;
         for usage in seen.iter().flat_map(|seen| seen.usage(terms)) {
-            own.apply(Terms { quotas: &[usage.quota], ..terms }, Op::Raise { used: usage.used });
+            let terms = Terms { quotas: &[usage.quota], ..terms };
+            own.record.apply(terms, Op::Raise { used: usage.used });
         }
         own
     }

@@ -30,7 +30,7 @@ use crate::{Algorithm, Quota};
 pub(crate) struct Record {
     /// Drawn at random when the record is made, or is found to have lost writes.
     pub(crate) generation: u64,
-    /// Grows with every write.
+    /// Grows with every write; in Redis, by as much as the write charges.
     pub(crate) version: u64,
     pub(crate) updated: u64,
     /// When Redis lets the record go.

@@ -187,11 +187,12 @@ impl Lane {
     }
 
     /// Under the `refuse` policy a request that stopped waiting was not served, so it costs nothing.
+    /// Its refund goes first, or the requests behind it would be refused for its charge.
     fn take_back(&self, queue: &mut Queue, quotas: Quotas, unheard: &Verdict, cost: u64, now: u64) {
         let Ruling::Admit(booking) = unheard.ruling else { return };
         if self.shared.failure.policy == FailurePolicy::Refuse {
             for op in booking.refunds(self.shared.algorithm, &unheard.usage, cost) {
-                queue.push(Job::correction(&self.shared, quotas.clone(), op, now));
+                queue.push_front(Job::correction(&self.shared, quotas.clone(), op, now));
             }
         }
     }

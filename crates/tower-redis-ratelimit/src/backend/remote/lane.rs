@@ -150,6 +150,23 @@ impl Lane {
         }
     }
 
+    /// Adds `amount` to a charge that was made in `place`.
+    pub(super) fn add_debt(
+        self: &Arc<Self>,
+        quotas: &[Quota],
+        place: Place,
+        amount: u64,
+        now: u64,
+    ) {
+        let state = &mut *self.state.lock();
+        if place == Place::Local {
+            let terms = self.terms(state, quotas, now);
+            let seen = state.known.as_ref().map(|known| &known.record);
+            self.shared.failure.add_debt(seen, &mut state.local, terms, amount);
+        }
+        self.correct_locked(state, quotas, Op::Force { amount }, now);
+    }
+
     /// Queues an operation that nobody waits for. It is kept until Redis can take it.
     pub(super) fn correct(self: &Arc<Self>, quotas: &[Quota], op: Op, now: u64) {
         self.correct_locked(&mut self.state.lock(), quotas, op, now);

@@ -127,6 +127,7 @@ impl Remote {
         quotas: &[Quota],
         op: Op,
     ) -> Result<Standing, StoreError> {
+        self.watch_reconnections();
         let now = self.shared.clock.now();
         let deadline = Instant::now() + self.shared.store.options().timeout;
         let shards = self.with_entry(key, now, |entry| entry.value.clone());

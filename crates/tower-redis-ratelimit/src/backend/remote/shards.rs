@@ -66,7 +66,7 @@ impl Shards {
                 for (index, lane) in self.lanes.iter().enumerate() {
                     let amount = part(whole, (index + count - own) % count, count);
                     if amount > 0 {
-                        lane.correct(&self.quotas(index, quotas), Op::Force { amount }, now);
+                        lane.add_debt(&self.quotas(index, quotas), booking.place, amount, now);
                     }
                 }
             }

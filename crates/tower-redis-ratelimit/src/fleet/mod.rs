@@ -33,7 +33,7 @@ use self::monitor::Monitor;
 pub use self::permit::FleetPermit;
 use self::redis::RedisSlots;
 #[cfg(fuzzing)]
-pub(crate) use self::redis::report::granted;
+pub(crate) use self::redis::granted;
 pub use self::settings::FleetBulkheadSettings;
 pub use self::snapshot::FleetBulkheadSnapshot;
 use crate::{FailurePolicy, StoreError};

@@ -9,6 +9,8 @@ pub(crate) mod call;
 mod config;
 mod connection;
 mod diagnosis;
+#[cfg(fuzzing)]
+pub(crate) mod fuzzing;
 mod monitor;
 mod node;
 mod shared;

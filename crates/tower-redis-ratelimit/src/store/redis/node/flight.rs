@@ -210,7 +210,7 @@ impl Landing<'_> {
 }
 
 /// Reads `3999 10.0.0.2:6379`. Without a host, it is the one that answered.
-fn redirect_target(details: &str, from: &Address) -> Option<Address> {
+pub(in crate::store::redis) fn redirect_target(details: &str, from: &Address) -> Option<Address> {
     let (host, port) = details.split_once(' ')?.1.rsplit_once(':')?;
     Some(from.neighbour(host, port.parse().ok()?))
 }

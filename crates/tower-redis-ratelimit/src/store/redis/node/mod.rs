@@ -23,6 +23,8 @@ use tokio::sync::oneshot;
 use self::bell::Bell;
 pub(super) use self::driver::spawn_driver;
 pub(super) use self::flight::Parcel;
+#[cfg(fuzzing)]
+pub(super) use self::flight::redirect_target;
 use super::connection::Address;
 use super::diagnosis;
 use super::shared::Shared;

@@ -24,8 +24,8 @@ const MAX_PAUSE: Duration = Duration::from_secs(30);
 const HEAD_START: Duration = Duration::from_millis(50);
 
 #[derive(Default)]
-struct Layout {
-    primaries: Vec<Primary>,
+pub(in crate::store::redis) struct Layout {
+    pub(in crate::store::redis) primaries: Vec<Primary>,
     replicas: Vec<Address>,
 }
 
@@ -102,7 +102,7 @@ async fn ask(shared: &Shared, address: Address) -> Result<Layout, StoreError> {
 
 impl Layout {
     /// Reads `[first slot, last slot, primary, replica…]`, and skips anything else.
-    fn add(&mut self, range: &Value, from: &Address) -> Option<()> {
+    pub(in crate::store::redis) fn add(&mut self, range: &Value, from: &Address) -> Option<()> {
         let [Value::Int(first), Value::Int(last), primary, replicas @ ..] = range.as_sequence()?
         else {
             return None;

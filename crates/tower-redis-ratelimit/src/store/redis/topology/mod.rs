@@ -8,6 +8,8 @@ mod sentinel;
 
 use std::sync::Arc;
 
+#[cfg(fuzzing)]
+pub(super) use self::cluster::Layout;
 pub(super) use self::routes::Routes;
 use super::connection::Address;
 use super::node::spawn_driver;

@@ -1,6 +1,6 @@
 # shellcheck shell=bash
-# Installs the programs that the tests need. Sourced, from the repository's root, by tests/run,
-# tests/matrix and .ci/run.
+# Installs the programs that the tests need. Sourced, from the repository's root, by .ci/run and
+# the scripts under tests/.
 
 target=${CARGO_TARGET_DIR:-target}
 [[ $target == /* ]] || target=$PWD/$target
@@ -59,6 +59,23 @@ provide() {
     apt_install "$package" && have "$program" && return
     brew_install "$formula" && have "$program" && return
     [[ -n $spec ]] && conda_client >/dev/null && conda_install "$spec" "$spec" "$program"
+}
+
+# use_rust VERSION: from here on, cargo is that release. Unless it is the default one, it is
+# installed and gets a target directory of its own.
+use_rust() {
+    local version=$1 bin
+    [[ $(rustc --version) != "rustc $version."[0-9]" "* ]] || return 0
+    if conda_client >/dev/null; then
+        conda_install "rust-$version" "rust=$version" cargo || die "cannot install Rust $version"
+        bin=$tools/rust-$version/bin
+    else
+        rustup toolchain install --profile minimal "$version"
+        bin=$(dirname "$(rustup which --toolchain "$version" cargo)")
+    fi
+    [[ $("$bin/rustc" --version) == "rustc $version."* ]] || die "$bin/rustc is not Rust $version"
+    target=$target/rust-$version
+    export PATH=$bin:$PATH RUSTC=$bin/rustc CARGO_TARGET_DIR=$target
 }
 
 have cargo || die "cargo is not on PATH: install Rust 1.88 or later"

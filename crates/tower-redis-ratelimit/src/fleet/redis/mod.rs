@@ -5,9 +5,10 @@
 //! repeats the report of every key, which keeps its slots alive and restores those that were lost.
 
 mod renewal;
-pub(super) mod report;
+mod report;
 
 use std::collections::HashMap;
+use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -15,12 +16,15 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::Instant;
 use tower_request_key::Key;
 
 use self::report::Report;
+#[cfg(fuzzing)]
+pub(crate) use self::report::granted;
 use super::acquire::{Answer, Step};
 use super::permit::{Release, Slot};
+use crate::backend::await_answer;
 use crate::monitor::Throttle;
 use crate::record::name::Names;
 use crate::{Cause, RedisStore, StoreError};
@@ -82,11 +86,9 @@ pub(super) struct Pending {
 
 impl Pending {
     pub(super) async fn answer(self) -> Answer {
-        match timeout_at(self.deadline, self.answer).await {
-            Ok(Ok(Ok(slot))) => slot.map_or(Answer::Full, Answer::Granted),
-            Ok(Ok(Err(error))) => Answer::Failed(error.cause()),
-            Ok(Err(_)) => Answer::Failed(Cause::Unavailable),
-            Err(_) => Answer::Failed(Cause::Timeout),
+        match await_answer(self.answer, self.deadline).await {
+            Ok(slot) => slot.map_or(Answer::Full, Answer::Granted),
+            Err(error) => Answer::Failed(error.cause()),
         }
     }
 }
@@ -177,6 +179,5 @@ impl Release for RedisSlots {
 /// From the system's randomness: two instances with one number would overwrite each other's slots,
 /// and `fastrand` seeds itself from the clock.
 fn random_instance() -> u64 {
-    use std::hash::{BuildHasher, RandomState};
     RandomState::new().hash_one(())
 }

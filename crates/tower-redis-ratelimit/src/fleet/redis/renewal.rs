@@ -1,11 +1,10 @@
 //! Reports that no request waits for: renewals, and the last releases at shutdown.
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::watch;
 use tokio::task::JoinHandle;
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, sleep, sleep_until};
 use tower_request_key::Key;
 
 use super::{RedisSlots, State};
@@ -25,10 +24,31 @@ impl RedisSlots {
         if state.renewer.as_ref().is_none_or(JoinHandle::is_finished)
             && let Some(runtime) = self.store.runtime()
         {
-            let mut reconnections = self.store.reconnections();
-            reconnections.mark_unchanged();
-            let period = self.expiry / RENEWALS_PER_EXPIRY;
-            state.renewer = Some(runtime.spawn(renew(Arc::downgrade(self), period, reconnections)));
+            state.renewer = Some(runtime.spawn(self.renewals()));
+        }
+    }
+
+    /// Renews every period, and at once when Redis may not know of slots that are held.
+    fn renewals(self: &Arc<Self>) -> impl Future<Output = ()> + use<> {
+        let (slots, store) = (Arc::downgrade(self), self.store.clone());
+        let (mut reconnections, mut health) = (store.reconnections(), store.health());
+        let period = self.expiry / RENEWALS_PER_EXPIRY;
+        async move {
+            let mut due = Instant::now() + period;
+            loop {
+                tokio::select! {
+                    () = sleep_until(due) => {}
+                    Ok(()) = reconnections.changed() => {}
+                    // A first connection is no reconnection, but calls may have been admitted without it.
+                    changed = store.health_changed(health) => health = changed,
+                }
+                due = Instant::now() + period;
+                let Some(slots) = slots.upgrade() else { return };
+                for keys in slots.keys_to_renew().chunks(STEP) {
+                    slots.report_all(keys);
+                    sleep(Duration::from_millis(1)).await;
+                }
+            }
         }
     }
 
@@ -75,19 +95,6 @@ impl RedisSlots {
             }
             self.report_all(&owing);
             sleep(SHUTDOWN_POLL).await;
-        }
-    }
-}
-
-/// Renews every period, and at once when Redis may have lost writes.
-async fn renew(slots: Weak<RedisSlots>, period: Duration, mut reconnections: watch::Receiver<u64>) {
-    let mut due = Instant::now() + period;
-    while !matches!(timeout_at(due, reconnections.changed()).await, Ok(Err(_))) {
-        due = Instant::now() + period;
-        let Some(slots) = slots.upgrade() else { return };
-        for keys in slots.keys_to_renew().chunks(STEP) {
-            slots.report_all(keys);
-            sleep(Duration::from_millis(1)).await;
         }
     }
 }

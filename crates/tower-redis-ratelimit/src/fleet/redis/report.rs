@@ -14,8 +14,7 @@ use crate::store::redis::call::{Call, Script};
 use crate::store::redis::slot;
 use crate::{Cause, StoreError};
 
-pub(in crate::fleet) static SCRIPT: LazyLock<Script> =
-    LazyLock::new(|| Script::new(include_str!("slots.lua")));
+static SCRIPT: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("slots.lua")));
 
 pub(super) struct Report {
     slots: Arc<RedisSlots>,

@@ -55,18 +55,17 @@ impl Embedded {
     }
 
     #[inline]
-    pub(super) fn take(&self, key: &Key, ask: Ask<'_>) -> Verdict {
+    pub(super) fn take(&self, key: &Key, ask: Ask<'_>, verdict: &mut Verdict) {
         let terms = self.terms(ask.quotas);
         self.with_record(key, terms, |Entry { value: record, tally }| {
-            let verdict = if self.store.is_available() {
-                Verdict::take(record, terms, ask.op(), Place::Store, Source::Store)
+            if self.store.is_available() {
+                verdict.decide(record, terms, ask, Place::Store, Source::Store);
             } else {
-                self.fall_back(key, record, terms, ask)
-            };
+                *verdict = self.fall_back(key, record, terms, ask);
+            }
             tally.count_request();
-            tally.note(&verdict, terms.now);
-            verdict
-        })
+            tally.note(verdict, terms.now);
+        });
     }
 
     #[cold]

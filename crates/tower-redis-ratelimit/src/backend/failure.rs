@@ -102,8 +102,8 @@ impl Failure {
             FailurePolicy::Allow | FailurePolicy::Local => {
                 let cost = self.weigh(ask.cost, terms);
                 let Own { record, mixed, .. } = local.catch_up(seen, terms);
-                let mut verdict =
-                    Verdict::take(record, terms, Ask { cost, ..ask }.op(), Place::Local, source);
+                let mut verdict = Verdict::default();
+                verdict.decide(record, terms, Ask { cost, ..ask }, Place::Local, source);
                 if let Ruling::Refuse(retry) = verdict.ruling
                     && (self.instances.load(Ordering::Relaxed) > 1 || *mixed || !exact)
                 {

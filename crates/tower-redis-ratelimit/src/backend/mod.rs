@@ -29,12 +29,6 @@ pub(crate) enum Backend {
     Remote(Remote),
 }
 
-/// How far a request got without waiting.
-pub(crate) enum Step {
-    Decided(Verdict),
-    Pending(Pending),
-}
-
 /// A correction of an admitted request's cost.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Settlement<'a> {
@@ -52,12 +46,14 @@ pub(crate) enum Change {
 }
 
 impl Backend {
+    /// Fills in a fresh `verdict`, or else gives what to wait for.
     #[inline]
-    pub(crate) fn take(&self, key: &Key, ask: Ask<'_>) -> Step {
+    pub(crate) fn take(&self, key: &Key, ask: Ask<'_>, verdict: &mut Verdict) -> Option<Pending> {
         match self {
-            Self::Embedded(embedded) => Step::Decided(embedded.take(key, ask)),
-            Self::Remote(remote) => remote.take(key, ask),
+            Self::Embedded(embedded) => embedded.take(key, ask, verdict),
+            Self::Remote(remote) => return remote.take(key, ask, verdict),
         }
+        None
     }
 
     /// Books a correction, without waiting for it.

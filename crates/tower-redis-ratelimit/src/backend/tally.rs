@@ -37,7 +37,7 @@ impl Tally {
             (self.refusals, self.refused_at) = (self.refusals(now) + 1, now);
             lasts = lasts.max(retry.unwrap_or(0));
         }
-        self.spent_until = now + lasts;
+        self.spent_until = self.spent_until.max(now + lasts);
     }
 
     /// A key that used up a small quota with its only request is still a one-off.

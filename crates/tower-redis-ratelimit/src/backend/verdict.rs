@@ -10,6 +10,8 @@ pub(crate) struct Ask<'a> {
     pub(crate) cost: u64,
     /// How far ahead the request's turn may be.
     pub(crate) wait: u64,
+    /// Whether a refusal must come with the usage.
+    pub(crate) explain: bool,
 }
 
 impl Ask<'_> {
@@ -19,11 +21,13 @@ impl Ask<'_> {
     }
 }
 
+/// A verdict is large, so the steps that answer at once fill in the caller's, which starts out as
+/// that of an unlimited request.
 #[derive(Debug, Clone)]
 pub(crate) struct Verdict {
     pub(crate) ruling: Ruling,
     pub(crate) source: Source,
-    /// Always one entry a quota, but only `usage()` tells whether the numbers mean anything.
+    /// One entry a quota, unless the ask did not need it. `usage()` tells if the numbers are known.
     pub(crate) usage: Usages,
 }
 
@@ -80,22 +84,31 @@ impl Ruling {
     }
 }
 
+impl Default for Verdict {
+    #[inline]
+    fn default() -> Self {
+        Self {
+            ruling: Ruling::Admit(Booking::default()),
+            source: Source::Unlimited,
+            usage: Usages::new(),
+        }
+    }
+}
+
 impl Verdict {
     /// Decides on a record that is at hand.
     #[inline]
-    pub(super) fn take(
+    pub(super) fn decide(
+        &mut self,
         record: &mut Record,
         terms: Terms<'_>,
-        op: Op,
+        ask: Ask<'_>,
         place: Place,
         source: Source,
-    ) -> Self {
-        let effect = record.apply(terms, op);
-        Self {
-            ruling: Ruling::of(effect, record, terms.now, place),
-            source,
-            usage: record.usage(terms),
-        }
+    ) {
+        let effect = record.take(terms, ask.cost, 1, ask.wait);
+        (self.ruling, self.source) = (Ruling::of(effect, record, terms.now, place), source);
+        record.write_usage(terms, &mut self.usage);
     }
 
     /// A verdict given without knowing the usage.

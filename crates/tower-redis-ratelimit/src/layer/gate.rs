@@ -10,7 +10,7 @@ use tower_request_key::{Extractor, Key, Resolved};
 
 use super::headers::{Dialects, Headers, policy_name};
 use super::receipts::{Charges, Receipts};
-use crate::limiter::{Checking, Refused, Waiting};
+use crate::limiter::{Check, Waiting};
 use crate::{Quotas, RateLimiter, Receipt};
 
 type Read<R, T> = Arc<dyn Fn(&R) -> T + Send + Sync>;
@@ -88,18 +88,22 @@ impl<R> Gate<R> for Limits<R> {
         let mut claims =
             self.limits.iter().filter_map(|limit| Some((&limit.limiter, limit.read(request)?)));
         while let Some((limiter, claim)) = claims.next() {
-            match progress.begin(limiter, claim) {
-                Ok(None) => {}
-                Err(denial) => return Verdict::Refuse(denial),
-                Ok(Some((waiting, cost))) => {
-                    // The request cannot be borrowed while waiting, so the rest is read from it now.
-                    let rest = claims.map(|(limiter, claim)| (limiter.clone(), claim)).collect();
-                    return Verdict::Wait(Box::pin(progress.wait(
-                        limiter.clone(),
-                        (waiting, cost),
-                        rest,
-                    )));
-                }
+            let Claim::Charge { key, cost, quotas } = claim else {
+                return Verdict::Refuse(progress.deny_keyless(limiter));
+            };
+            let mut check = Check::new(key, cost);
+            if let Some(waiting) = limiter.begin(&mut check, quotas.as_ref(), true) {
+                // The request cannot be borrowed while waiting, so the rest is read from it now.
+                let rest = claims.map(|(limiter, claim)| (limiter.clone(), claim)).collect();
+                return Verdict::Wait(Box::pin(progress.wait(
+                    limiter.clone(),
+                    check,
+                    waiting,
+                    rest,
+                )));
+            }
+            if let Err(denial) = progress.conclude(limiter, check) {
+                return Verdict::Refuse(denial);
             }
         }
         Verdict::Admit(progress.admit())
@@ -107,49 +111,43 @@ impl<R> Gate<R> for Limits<R> {
 }
 
 impl Progress {
-    /// Asks one limit. Gives what to wait for, if it cannot answer at once.
-    #[inline]
-    fn begin(
-        &mut self,
-        limiter: &RateLimiter,
-        claim: Claim,
-    ) -> Result<Option<(Waiting, u64)>, Denial> {
-        let Claim::Charge { key, cost, quotas } = claim else {
-            self.charges.drain(..).for_each(Receipt::refund);
-            return Err(Refusal::new(limiter.shared_name(), Reason::MissingKey, None).into());
-        };
-        match limiter.begin(key, cost, quotas.as_ref()) {
-            Checking::Done(decided) => self.hear(decided, cost).map(|()| None),
-            Checking::Waiting(waiting) => Ok(Some((waiting, cost))),
-        }
-    }
-
+    /// Waits for one limit, and goes on through the rest.
     async fn wait(
         mut self,
         limiter: RateLimiter,
-        (waiting, cost): (Waiting, u64),
+        mut check: Check,
+        waiting: Waiting,
         rest: Vec<(RateLimiter, Claim)>,
     ) -> Result<Admitted, Denial> {
         let mut deadline = None;
-        let decided = waiting.finish(&limiter, &mut deadline).await;
-        self.hear(decided, cost)?;
+        limiter.wait(&mut check, waiting, &mut deadline).await;
+        self.conclude(&limiter, check)?;
         for (limiter, claim) in rest {
-            if let Some((waiting, cost)) = self.begin(&limiter, claim)? {
-                let decided = waiting.finish(&limiter, &mut deadline).await;
-                self.hear(decided, cost)?;
+            let Claim::Charge { key, cost, quotas } = claim else {
+                return Err(self.deny_keyless(&limiter));
+            };
+            check = Check::new(key, cost);
+            if let Some(waiting) = limiter.begin(&mut check, quotas.as_ref(), true) {
+                limiter.wait(&mut check, waiting, &mut deadline).await;
             }
+            self.conclude(&limiter, check)?;
         }
         Ok(self.admit())
     }
 
     #[inline]
-    fn hear(&mut self, decided: Result<Receipt, Refused>, cost: u64) -> Result<(), Denial> {
-        decided
-            .map(|receipt| self.charges.push(receipt))
-            .map_err(|refused| self.deny(&refused, cost))
+    fn conclude(&mut self, limiter: &RateLimiter, check: Check) -> Result<(), Denial> {
+        limiter.conclude(&check).map_err(|refusal| self.deny(&refusal, &check))?;
+        self.charges.push(limiter.receipt(check));
+        Ok(())
     }
 
-    fn deny(&mut self, Refused { refusal, verdict }: &Refused, cost: u64) -> Denial {
+    fn deny_keyless(&mut self, limiter: &RateLimiter) -> Denial {
+        self.charges.drain(..).for_each(Receipt::refund);
+        Refusal::new(limiter.shared_name(), Reason::MissingKey, None).into()
+    }
+
+    fn deny(&mut self, refusal: &Refusal, &Check { cost, ref verdict, .. }: &Check) -> Denial {
         self.charges.drain(..).for_each(Receipt::refund);
         let mut denial = Denial::from(refusal.clone());
         if verdict.usage.len() > 1 {

@@ -11,11 +11,11 @@ use tower_admission::Refusal;
 use crate::clock::{SECOND, epoch_micros, micros};
 use crate::{Quota, Usage};
 
-static POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
-static RATE_LIMIT: HeaderName = HeaderName::from_static("ratelimit");
-static X_LIMIT: HeaderName = HeaderName::from_static("x-ratelimit-limit");
-static X_REMAINING: HeaderName = HeaderName::from_static("x-ratelimit-remaining");
-static X_RESET: HeaderName = HeaderName::from_static("x-ratelimit-reset");
+const POLICY: HeaderName = HeaderName::from_static("ratelimit-policy");
+const RATE_LIMIT: HeaderName = HeaderName::from_static("ratelimit");
+const X_LIMIT: HeaderName = HeaderName::from_static("x-ratelimit-limit");
+const X_REMAINING: HeaderName = HeaderName::from_static("x-ratelimit-remaining");
+const X_RESET: HeaderName = HeaderName::from_static("x-ratelimit-reset");
 
 /// The largest integer that a structured field can hold.
 const MAX_INTEGER: u64 = 999_999_999_999_999;
@@ -136,20 +136,20 @@ impl Headers {
             (start < ends[index])
                 .then(|| HeaderValue::from_maybe_shared(text.slice(start..ends[index])).ok())?
         };
-        let number = |name| headers.get(name)?.to_str().ok()?.parse::<u64>().ok();
-        let retry_after = number(&RETRY_AFTER);
-        let inner = number(&X_REMAINING).map(|remaining| (remaining, Reverse(number(&X_RESET))));
+        let number = |name: HeaderName| headers.get(name)?.to_str().ok()?.parse::<u64>().ok();
+        let retry_after = number(RETRY_AFTER);
+        let inner = number(X_REMAINING).map(|remaining| (remaining, Reverse(number(X_RESET))));
         if headers.try_reserve(ends.len()).is_err() {
             return;
         }
-        append(headers, &POLICY, value(0));
+        append(headers, POLICY, value(0));
         append(
             headers,
-            &RATE_LIMIT,
+            RATE_LIMIT,
             value(1).filter(|_| retry_after.is_none_or(|after| self.longest <= after)),
         );
         if inner.is_none_or(|inner| (self.remaining, Reverse(Some(self.reset))) < inner) {
-            for (name, index) in [(&X_LIMIT, 2), (&X_REMAINING, 3), (&X_RESET, 4)] {
+            for (name, index) in [(X_LIMIT, 2), (X_REMAINING, 3), (X_RESET, 4)] {
                 if let Some(value) = value(index) {
                     headers.insert(name, value);
                 }
@@ -160,7 +160,7 @@ impl Headers {
 
 /// Extends a list in one line, since many clients read only the first.
 #[inline]
-fn append(headers: &mut HeaderMap, name: &HeaderName, items: Option<HeaderValue>) {
+fn append(headers: &mut HeaderMap, name: HeaderName, items: Option<HeaderValue>) {
     let Some(items) = items else { return };
     match headers.entry(name) {
         Entry::Vacant(entry) => drop(entry.insert(items)),

@@ -1,5 +1,6 @@
 //! Deciding on one request.
 
+use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -8,35 +9,25 @@ use tower_admission::{Reason, Refusal};
 use tower_request_key::Key;
 
 use super::{Core, RateLimiter, Receipt};
-use crate::backend::{Ask, Booking, Ruling, Step, Verdict};
+use crate::Quotas;
+use crate::backend::{Ask, Booking, Pending, Ruling, Verdict};
 use crate::clock::micros;
 use crate::quota::MAX_AMOUNT;
 use crate::record::Op;
-use crate::usage::Usages;
-use crate::{Quotas, Source};
 
-/// A decision, or a request that must wait for one.
-pub(crate) enum Checking {
-    Done(Result<Receipt, Refused>),
-    Waiting(Waiting),
-}
-
-pub(crate) struct Refused {
-    pub(crate) refusal: Refusal,
+/// One request, and the verdict on it. It is filled in where it lies, since it is too large to
+/// pass from step to step.
+pub(crate) struct Check {
+    pub(super) key: Key,
+    pub(crate) cost: u64,
+    pub(super) shadow: bool,
     pub(crate) verdict: Verdict,
 }
 
-/// A request that waits for Redis, or for its turn.
+/// What a request needs to wait for Redis, or for its turn.
 pub(crate) struct Waiting {
-    request: Request,
     quotas: Quotas,
-    step: Step,
-}
-
-struct Request {
-    key: Key,
-    cost: u64,
-    shadow: bool,
+    pending: Option<Pending>,
 }
 
 impl RateLimiter {
@@ -63,63 +54,93 @@ impl RateLimiter {
     ) -> impl Future<Output = Result<Receipt, Refusal>> + Send {
         let key = key.into();
         async move {
-            let decided = match self.begin(key, cost, None) {
-                Checking::Done(decided) => decided,
-                Checking::Waiting(waiting) => waiting.finish(self, &mut None).await,
+            let later = {
+                let mut check = Check::new(key, cost);
+                let Some(waiting) = self.begin(&mut check, None, self.core.monitor.has_callback())
+                else {
+                    self.conclude(&check)?;
+                    return Ok(self.receipt(check));
+                };
+                self.finish_later(check, waiting)
             };
-            decided.map_err(|refused| refused.refusal)
+            later.await
         }
     }
 
-    /// Goes as far as it can without waiting. `quotas` replace the limiter's own.
+    /// Boxed, because copying a future with room for the wait costs as much as a decision does.
+    #[inline(never)]
+    fn finish_later(
+        &self,
+        mut check: Check,
+        waiting: Waiting,
+    ) -> Pin<Box<impl Future<Output = Result<Receipt, Refusal>>>> {
+        Box::pin(async move {
+            self.wait(&mut check, waiting, &mut None).await;
+            self.conclude(&check)?;
+            Ok(self.receipt(check))
+        })
+    }
+
+    /// Goes as far as it can without waiting. `quotas` replace the limiter's own, and `explain`
+    /// has a refusal come with the usage.
     #[inline]
-    pub(crate) fn begin(&self, key: Key, cost: u64, quotas: Option<&Quotas>) -> Checking {
+    pub(crate) fn begin(
+        &self,
+        check: &mut Check,
+        quotas: Option<&Quotas>,
+        explain: bool,
+    ) -> Option<Waiting> {
         let (core, settings) = (&self.core, self.core.settings.load());
         let quotas = quotas.map_or_else(|| self.quotas_or(&settings), Quotas::as_slice);
-        // Past the largest limit, one cost is as impossible as another.
-        let request = Request { key, cost: cost.min(MAX_AMOUNT + 1), shadow: settings.shadow };
-        let step = if quotas.is_empty() {
-            let ruling = Ruling::Admit(Booking::default());
-            Step::Decided(Verdict { ruling, source: Source::Unlimited, usage: Usages::new() })
-        } else {
-            core.backend.take(&request.key, Ask { quotas, cost: request.cost, wait: core.max_wait })
-        };
-        match step {
-            Step::Decided(verdict) if request.turn_in(&verdict).is_none() => {
-                Checking::Done(request.conclude(core, verdict))
-            }
-            step => Checking::Waiting(Waiting { request, quotas: Quotas::checked(quotas), step }),
+        check.shadow = settings.shadow;
+        if quotas.is_empty() {
+            return None;
         }
+        let ask = Ask { quotas, cost: check.cost, wait: core.max_wait, explain };
+        let pending = core.backend.take(&check.key, ask, &mut check.verdict);
+        (pending.is_some() || check.turn_in().is_some())
+            .then(|| Waiting { quotas: Quotas::checked(quotas), pending })
     }
-}
 
-impl Waiting {
-    /// Waits for the decision. Limits that are asked in a row share one `deadline`.
-    pub(crate) async fn finish(
-        self,
-        limiter: &RateLimiter,
+    /// Waits for the verdict. Limits that are asked in a row share one `deadline`.
+    pub(crate) async fn wait(
+        &self,
+        check: &mut Check,
+        mut waiting: Waiting,
         deadline: &mut Option<Instant>,
-    ) -> Result<Receipt, Refused> {
-        let (core, Self { request, quotas, mut step }) = (&limiter.core, self);
-        let mut ask = Ask { quotas: quotas.as_slice(), cost: request.cost, wait: core.max_wait };
+    ) {
+        let (core, quotas) = (&self.core, waiting.quotas.as_slice());
+        let mut ask = Ask { quotas, cost: check.cost, wait: core.max_wait, explain: true };
         loop {
-            let verdict = match step {
-                Step::Decided(verdict) => verdict,
-                Step::Pending(pending) => {
-                    pending.verdict(&core.backend, &request.key, ask, deadline).await
-                }
-            };
-            let Some(wait) = request.turn_in(&verdict) else {
-                return request.conclude(core, verdict);
-            };
+            if let Some(pending) = waiting.pending.take() {
+                pending.finish(&core.backend, &check.key, ask, deadline, &mut check.verdict).await;
+            }
+            let Some(wait) = check.turn_in() else { return };
             *deadline = None;
             // Boxed, so that the futures of requests that never wait stay small.
-            if Box::pin(await_turn(core, &request.key, ask, wait)).await {
-                return request.conclude(core, verdict);
+            if Box::pin(await_turn(core, &check.key, ask, wait)).await {
+                return;
             }
-            ask.wait = ask.wait.saturating_sub(micros(wait));
-            step = core.backend.take(&request.key, ask);
+            (ask.wait, check.verdict) = (ask.wait.saturating_sub(micros(wait)), Verdict::default());
+            waiting.pending = core.backend.take(&check.key, ask, &mut check.verdict);
         }
+    }
+
+    /// Reports the verdict, and enforces it.
+    #[inline]
+    pub(crate) fn conclude(&self, check: &Check) -> Result<(), Refusal> {
+        self.core.monitor.record(&check.key, check.cost, &check.verdict, check.shadow);
+        let (reason, retry) = match check.verdict.ruling {
+            Ruling::Refuse(retry) if !check.shadow => (Reason::OverQuota, retry),
+            Ruling::Shed(retry) if !check.shadow => (Reason::StoreUnavailable, retry),
+            _ => return Ok(()),
+        };
+        Err(Refusal::new(self.shared_name(), reason, retry.map(Duration::from_micros)))
+    }
+
+    #[inline]
+    pub(crate) fn receipt(&self, check: Check) -> Receipt {
+        Receipt { core: Arc::clone(&self.core), check }
     }
 }
 
@@ -130,28 +151,20 @@ async fn await_turn(core: &Core, key: &Key, ask: Ask<'_>, wait: Duration) -> boo
     !standing.is_ok_and(|standing| standing.blocked_for().is_some())
 }
 
-impl Request {
+impl Check {
     #[inline]
-    fn turn_in(&self, verdict: &Verdict) -> Option<Duration> {
-        match verdict.ruling {
+    pub(crate) fn new(key: Key, cost: u64) -> Self {
+        // Past the largest limit, one cost is as impossible as another.
+        Self { key, cost: cost.min(MAX_AMOUNT + 1), shadow: false, verdict: Verdict::default() }
+    }
+
+    #[inline]
+    fn turn_in(&self) -> Option<Duration> {
+        match self.verdict.ruling {
             Ruling::Admit(Booking { wait: wait @ 1.., .. }) if !self.shadow => {
                 Some(Duration::from_micros(wait))
             }
             _ => None,
         }
-    }
-
-    #[inline]
-    fn conclude(self, core: &Arc<Core>, verdict: Verdict) -> Result<Receipt, Refused> {
-        let Self { key, cost, shadow } = self;
-        core.monitor.record(&key, cost, &verdict, shadow);
-        let (reason, retry) = match verdict.ruling {
-            Ruling::Refuse(retry) if !shadow => (Reason::OverQuota, retry),
-            Ruling::Shed(retry) if !shadow => (Reason::StoreUnavailable, retry),
-            _ => return Ok(Receipt { core: Arc::clone(core), key, cost, shadow, verdict }),
-        };
-        let refusal =
-            Refusal::new(Arc::clone(&core.name), reason, retry.map(Duration::from_micros));
-        Err(Refused { refusal, verdict })
     }
 }

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use arc_swap::ArcSwap;
 
 pub use builder::RateLimiterBuilder;
-pub(crate) use check::{Checking, Refused, Waiting};
+pub(crate) use check::{Check, Waiting};
 pub use receipt::Receipt;
 pub use settings::RateLimiterSettings;
 
@@ -89,6 +89,7 @@ impl RateLimiter {
         self.core.backend.shutdown().await
     }
 
+    #[inline]
     pub(crate) fn shared_name(&self) -> Arc<str> {
         Arc::clone(&self.core.name)
     }

@@ -4,11 +4,10 @@ use std::fmt;
 use std::sync::Arc;
 
 use smallvec::SmallVec;
-use tower_request_key::Key;
 
-use super::Core;
+use super::{Check, Core};
 use crate::Quota;
-use crate::backend::{Change, Place, Ruling, Settlement, Verdict};
+use crate::backend::{Change, Place, Ruling, Settlement};
 use crate::quota::MAX_AMOUNT;
 use crate::usage::{self, Usage};
 
@@ -19,16 +18,13 @@ use crate::usage::{self, Usage};
 /// [`RateLimiter::shutdown`](crate::RateLimiter::shutdown) waits for them.
 pub struct Receipt {
     pub(super) core: Arc<Core>,
-    pub(super) key: Key,
-    pub(super) cost: u64,
-    pub(super) shadow: bool,
-    pub(super) verdict: Verdict,
+    pub(super) check: Check,
 }
 
 impl Receipt {
     /// Each quota's usage after this charge. It is empty if unlimited, or if the store gave no answer.
     pub fn usage(&self) -> &[Usage] {
-        self.verdict.usage()
+        self.check.verdict.usage()
     }
 
     /// The least that remains of any quota, if that is known.
@@ -49,20 +45,20 @@ impl Receipt {
     /// A lower cost is a partial refund. A higher one is booked even if it doesn't fit, and the key
     /// is then refused until it has worked off the debt.
     pub fn settle(self, cost: u64) {
-        let Ruling::Admit(booking) = self.verdict.ruling else { return };
+        let Ruling::Admit(booking) = self.check.verdict.ruling else { return };
         let change = match cost.min(MAX_AMOUNT) {
-            cost if cost > self.cost => Change::More(cost - self.cost),
-            cost if cost < self.cost && booking.place != Place::Nowhere => {
-                Change::Less(self.cost - cost)
+            cost if cost > self.check.cost => Change::More(cost - self.check.cost),
+            cost if cost < self.check.cost && booking.place != Place::Nowhere => {
+                Change::Less(self.check.cost - cost)
             }
             _ => return,
         };
-        let usage = &self.verdict.usage;
+        let usage = &self.check.verdict.usage;
         let quotas: SmallVec<[Quota; 2]> = usage.iter().map(Usage::quota).collect();
         if !quotas.is_empty() {
             self.core
                 .backend
-                .settle(&self.key, Settlement { booking, quotas: &quotas, usage, change });
+                .settle(&self.check.key, Settlement { booking, quotas: &quotas, usage, change });
         }
     }
 
@@ -72,7 +68,7 @@ impl Receipt {
 
     /// The usage to tell the caller of.
     pub(crate) fn announced(&self) -> &[Usage] {
-        if self.shadow { &[] } else { self.usage() }
+        if self.check.shadow { &[] } else { self.usage() }
     }
 }
 
@@ -80,8 +76,8 @@ impl fmt::Debug for Receipt {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Receipt")
             .field("limiter", &self.core.name)
-            .field("key", &self.key)
-            .field("cost", &self.cost)
+            .field("key", &self.check.key)
+            .field("cost", &self.check.cost)
             .field("usage", &self.usage())
             .finish()
     }

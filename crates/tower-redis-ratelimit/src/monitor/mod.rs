@@ -77,6 +77,11 @@ impl Monitor {
         }
     }
 
+    #[inline]
+    pub(crate) fn has_callback(&self) -> bool {
+        self.callback.is_some()
+    }
+
     pub(crate) fn record_anonymous(&self) {
         self.anonymous.fetch_add(1, Ordering::Relaxed);
         #[cfg(feature = "metrics")]

@@ -125,7 +125,10 @@ impl fmt::Display for Quota {
             (1, "us"),
         ];
         write!(f, "{}/", self.limit)?;
-        match UNITS.into_iter().find(|(unit, _)| self.window >= *unit && self.window % unit == 0) {
+        match UNITS
+            .into_iter()
+            .find(|(unit, _)| self.window >= *unit && self.window.is_multiple_of(*unit))
+        {
             Some((unit, name)) if unit == self.window => f.write_str(name)?,
             Some((unit, name)) => write!(f, "{}{name}", self.window / unit)?,
             None => f.write_str("0s")?,

@@ -9,7 +9,6 @@ const LEASE_SHARE: u64 = 10;
 const MAX_SECTIONS: usize = 32;
 
 impl Record {
-    #[inline]
     pub(crate) fn apply(&mut self, terms: Terms<'_>, op: Op) -> Effect {
         let terms = Terms { now: terms.now.max(self.updated), ..terms };
         let (now, clock) = (terms.now, self.clock(terms.now));
@@ -48,7 +47,8 @@ impl Record {
     }
 
     #[inline]
-    fn take(&mut self, terms: Terms<'_>, cost: u64, count: u64, wait: u64) -> Effect {
+    pub(crate) fn take(&mut self, terms: Terms<'_>, cost: u64, count: u64, wait: u64) -> Effect {
+        let terms = Terms { now: terms.now.max(self.updated), ..terms };
         let granted = match self.room(terms) {
             Some(room) if room >= cost.saturating_mul(count) => count,
             Some(room) => room / cost,

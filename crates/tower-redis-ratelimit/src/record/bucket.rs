@@ -18,7 +18,7 @@ pub(super) struct Level {
 }
 
 impl Level {
-    #[inline]
+    #[inline(always)]
     fn drain(&mut self, quota: &Quota, elapsed: u64) {
         if elapsed == 0 {
             return;
@@ -34,8 +34,18 @@ impl Level {
     }
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn drained(section: &Section, quota: &Quota, clock: u64) -> Level {
+    if !section.slices.is_empty() {
+        return drained_around_leases(section, quota, clock);
+    }
+    let mut level = Level { used: section.used, carry: section.carry, held: 0 };
+    level.drain(quota, clock.saturating_sub(section.at));
+    level
+}
+
+#[inline(never)]
+fn drained_around_leases(section: &Section, quota: &Quota, clock: u64) -> Level {
     let mut level = Level { used: section.used, carry: section.carry, held: held(section) };
     let mut at = section.at;
     for lease in section.slices.iter().take_while(|lease| lease.time <= clock) {
@@ -47,7 +57,7 @@ pub(super) fn drained(section: &Section, quota: &Quota, clock: u64) -> Level {
     level
 }
 
-#[inline]
+#[inline(always)]
 pub(super) fn advance(section: &mut Section, quota: &Quota, clock: u64) {
     let level = drained(section, quota, clock);
     while section.slices.front().is_some_and(|lease| lease.time <= clock) {
@@ -57,7 +67,7 @@ pub(super) fn advance(section: &mut Section, quota: &Quota, clock: u64) {
 }
 
 /// When usage is down to `target`. With leases in the way, it is the time after the last of them.
-#[inline]
+#[inline(always)]
 pub(super) fn falls_to(section: &Section, quota: &Quota, clock: u64, target: u64) -> u64 {
     let level = drained(section, quota, clock);
     if level.used <= target {
@@ -82,7 +92,7 @@ fn held(section: &Section) -> u64 {
     section.slices.iter().fold(0, |sum: u64, lease| sum.saturating_add(lease.amount))
 }
 
-#[inline]
+#[inline(always)]
 fn drain_time(quota: &Quota, tokens: u64, carry: u64) -> u64 {
     if quota.limit == 0 {
         return quota.window;

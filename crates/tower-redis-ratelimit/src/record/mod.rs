@@ -57,30 +57,35 @@ impl Record {
     #[inline]
     pub(crate) fn ready_at(&self, terms: Terms<'_>, cost: u64) -> u64 {
         let clock = self.clock(terms.now);
-        terms.quotas.iter().fold(clock.max(self.blocked_until), |ready, quota| {
-            ready.max(Rule::of(terms.algorithm, quota).ready_at(self.section(quota), clock, cost))
-        })
+        let mut ready = clock.max(self.blocked_until);
+        for quota in terms.quotas {
+            ready = ready.max(Rule::of(terms.algorithm, quota).ready_at(
+                self.section(quota),
+                clock,
+                cost,
+            ));
+        }
+        ready
     }
 
     /// How each quota stands.
-    #[inline]
     pub(crate) fn usage(&self, terms: Terms<'_>) -> Usages {
-        let clock = self.clock(terms.now);
         let mut all = Usages::new();
+        self.write_usage(terms, &mut all);
+        all
+    }
+
+    /// Appends how each quota stands.
+    #[inline]
+    pub(crate) fn write_usage(&self, terms: Terms<'_>, all: &mut Usages) {
+        let clock = self.clock(terms.now);
         for quota in terms.quotas {
             let rule = Rule::of(terms.algorithm, quota);
-            let mut usage = Usage::unused(*quota, rule.capacity);
-            if let Some(section) = self.section(quota) {
-                usage.used = rule.used_at(section, clock);
-                if usage.used > 0 {
-                    let more = rule.ready_at(Some(section), clock, usage.remaining() + 1);
-                    usage.full_in = rule.empty_at(section, clock).saturating_sub(terms.now);
-                    usage.more_in = more.saturating_sub(terms.now).min(usage.full_in);
-                }
-            }
-            all.push(usage);
+            let (used, more_at, empty_at) =
+                self.section(quota).map_or((0, 0, 0), |section| rule.outlook(section, clock));
+            let [more_in, full_in] = [more_at, empty_at].map(|time| time.saturating_sub(terms.now));
+            all.push(Usage { quota: *quota, capacity: rule.capacity, used, more_in, full_in });
         }
-        all
     }
 
     pub(crate) fn standing(&self, terms: Terms<'_>) -> Standing {

@@ -52,7 +52,7 @@ impl<'a> Rule<'a> {
         self.kind == Algorithm::FixedWindow
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn used_at(self, section: &Section, clock: u64) -> u64 {
         match self.kind {
             _ if section.expires <= clock => 0,
@@ -63,7 +63,7 @@ impl<'a> Rule<'a> {
     }
 
     /// The first time from `clock` on at which `cost` fits.
-    #[inline]
+    #[inline(always)]
     pub(super) fn ready_at(self, section: Option<&Section>, clock: u64, cost: u64) -> u64 {
         let Some(target) = self.capacity.checked_sub(cost) else { return NEVER };
         let Some(section) = section.filter(|section| section.expires > clock) else { return clock };
@@ -76,20 +76,27 @@ impl<'a> Rule<'a> {
         ready.clamp(clock, section.expires)
     }
 
-    /// When nothing is in use any more.
-    #[inline]
-    pub(super) fn empty_at(self, section: &Section, clock: u64) -> u64 {
-        match self.kind {
+    /// What is in use at `clock`, when more will fit than then, and when nothing is in use any
+    /// more. The times are zero if nothing is in use.
+    #[inline(always)]
+    pub(super) fn outlook(self, section: &Section, clock: u64) -> (u64, u64, u64) {
+        let used = self.used_at(section, clock);
+        if used == 0 {
+            return (0, 0, 0);
+        }
+        let empty_at = match self.kind {
             Algorithm::TokenBucket => self.ready_at(Some(section), clock, self.capacity),
             Algorithm::FixedWindow => section.expires,
             _ => {
                 section.slices.back().map_or(section.expires, |last| last.time + self.quota.window)
             }
-        }
+        };
+        let more_at = self.ready_at(Some(section), clock, self.capacity.saturating_sub(used) + 1);
+        (used, more_at.min(empty_at), empty_at)
     }
 
     /// Forgets what no longer counts at `clock`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn advance(self, section: &mut Section, clock: u64) {
         if section.expires <= clock {
             section.slices.clear();
@@ -102,7 +109,7 @@ impl<'a> Rule<'a> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn charge(self, section: &mut Section, time: u64, amount: u64) {
         let amount = amount.min(MAX_USED.saturating_sub(section.used));
         if amount == 0 {
@@ -178,7 +185,7 @@ impl<'a> Rule<'a> {
     }
 
     /// Sets when the section expires, after a change.
-    #[inline]
+    #[inline(always)]
     pub(super) fn seal(self, section: &mut Section, clock: u64) {
         if section.used == 0 {
             (section.expires, section.carry) = (0, 0);

@@ -82,7 +82,6 @@ fn put<const N: usize>(out: &mut Vec<u8>, values: [u64; N]) {
 
 /// What a script answered.
 #[derive(Debug)]
-#[expect(clippy::large_enum_variant, reason = "the large variant is the usual one")]
 pub(crate) enum Reply {
     /// The operations ran at `now`, and left `record`.
     Done { now: u64, effects: smallvec::SmallVec<[Effect; 2]>, record: Record },

@@ -13,6 +13,7 @@ use crate::clock::{SECOND, epoch_micros};
 use crate::record::wire::{Reply, Request};
 use crate::record::{Effect, Op, Record, Terms, script};
 use crate::store::redis::call::{Call, Script};
+use crate::usage::Usages;
 use crate::{Cause, FailurePolicy, Quotas, Source, StoreError};
 
 /// How long a correction waits for Redis to come back.
@@ -135,7 +136,8 @@ impl Lane {
         let State { known: Some(known), leases, queue, .. } = state else { return };
         let (algorithm, quotas) = (self.shared.algorithm, known.quotas.as_slice());
         let held_before = leases.as_ref().map_or(0, |leases| leases.held(now));
-        let usage = known.usage(algorithm, quotas, now, held_before);
+        let mut usage = Usages::new();
+        known.write_usage(algorithm, quotas, now, held_before, &mut usage);
         if let Some(leases) = leases {
             leases.note_usage(known, &usage);
         }
@@ -161,8 +163,11 @@ impl Lane {
                         };
                         later = later.saturating_sub(cost.saturating_mul(own.granted));
                         let ruling = Ruling::of(own, &known.record, known.ran_at, Place::Store);
-                        let mut verdict =
-                            Verdict { ruling, source: Source::Store, usage: usage.clone() };
+                        let mut verdict = Verdict {
+                            ruling,
+                            source: Source::Store,
+                            usage: Usages::from_slice(&usage),
+                        };
                         verdict
                             .usage
                             .iter_mut()
@@ -199,11 +204,14 @@ impl Lane {
 
     /// Serves the requests that queued while a lease was on its way. Returns how many.
     fn answer_from_leases(&self, state: &mut State, now: u64) -> usize {
-        let State { leases: Some(leases), known, queue, .. } = state else { return 0 };
+        let State { leases: Some(leases), known: Some(known), queue, .. } = state else { return 0 };
         let mut spend = |job: &Job| match job.op {
             Op::Take { cost, wait, .. } if !job.waiter.has_left() => {
-                let ask = Ask { quotas: job.quotas.as_slice(), cost, wait };
-                leases.spend(&self.shared, known.as_ref(), ask, now)
+                let ask = Ask { quotas: job.quotas.as_slice(), cost, wait, explain: true };
+                let mut verdict = Verdict::default();
+                leases
+                    .spend(self.shared.algorithm, known, ask, now, &mut verdict)
+                    .then_some(verdict)
             }
             _ => None,
         };

@@ -31,36 +31,45 @@ impl Known {
         self.ran_at + now.saturating_sub(self.received)
     }
 
-    /// Refuses a request that cannot fit, unless it is time to ask Redis again.
+    /// Refuses a request that cannot fit, unless it is time to ask Redis again. Says whether it did.
     #[inline]
-    pub(super) fn refusal(&self, algorithm: Algorithm, ask: Ask<'_>, now: u64) -> Option<Verdict> {
+    pub(super) fn refuse(
+        &self,
+        algorithm: Algorithm,
+        ask: Ask<'_>,
+        now: u64,
+        verdict: &mut Verdict,
+    ) -> bool {
         let terms = Terms { algorithm, quotas: ask.quotas, now: self.latest_time(now) };
         let ready = self.record.ready_at(terms, ask.cost);
         if ready <= terms.now + ask.wait
             || now >= self.recheck_at
             || !self.record.tells_ready(terms, ask.cost)
         {
-            return None;
+            return false;
         }
-
-        let ruling = Ruling::refuse_until(ready, self.earliest_time(now));
-        Some(Verdict { ruling, source: Source::Cache, usage: self.record.usage(terms) })
+        (verdict.ruling, verdict.source) =
+            (Ruling::refuse_until(ready, self.earliest_time(now)), Source::Cache);
+        if ask.explain {
+            self.record.write_usage(terms, &mut verdict.usage);
+        }
+        true
     }
 
-    /// Each quota's usage, not counting `unspent` tokens that Redis has charged.
+    /// Writes each quota's usage, not counting `unspent` tokens that Redis has charged.
     #[inline]
-    pub(super) fn usage(
+    pub(super) fn write_usage(
         &self,
         algorithm: Algorithm,
         quotas: &[Quota],
         now: u64,
         unspent: u64,
-    ) -> Usages {
-        let mut all = self.record.usage(Terms { algorithm, quotas, now: self.earliest_time(now) });
-        for usage in &mut all {
+        all: &mut Usages,
+    ) {
+        self.record.write_usage(Terms { algorithm, quotas, now: self.earliest_time(now) }, all);
+        for usage in all {
             usage.used = usage.used.saturating_sub(unspent);
         }
-        all
     }
 
     pub(super) fn is_blocked(&self, now: u64) -> bool {

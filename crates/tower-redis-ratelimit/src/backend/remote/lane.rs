@@ -43,13 +43,6 @@ pub(super) struct State {
     pub(super) tended: bool,
 }
 
-/// A verdict, or where one will arrive.
-#[expect(clippy::large_enum_variant, reason = "a verdict at once must not allocate")]
-pub(super) enum Taken {
-    Decided(Verdict),
-    Queued(Answer<Verdict>),
-}
-
 impl Lane {
     pub(super) fn new(shared: &Arc<Shared>, name: Vec<u8>) -> Arc<Self> {
         Arc::new(Self {
@@ -60,38 +53,54 @@ impl Lane {
         })
     }
 
+    /// Fills in a fresh `verdict`, or else queues the request and gives where one will arrive.
     #[inline]
-    pub(super) fn take(self: &Arc<Self>, ask: Ask<'_>, now: u64) -> Taken {
+    pub(super) fn take(
+        self: &Arc<Self>,
+        ask: Ask<'_>,
+        now: u64,
+        verdict: &mut Verdict,
+    ) -> Option<Answer<Verdict>> {
         let state = &mut *self.state.lock();
         if self.shared.tuning.lease > 0 {
             let leases = state.leases.get_or_insert_default();
             leases.note_demand(&self.shared, ask, now);
-            if let Some(verdict) = leases.spend(&self.shared, state.known.as_ref(), ask, now) {
+            if let Some(known) = &state.known
+                && leases.spend(self.shared.algorithm, known, ask, now, verdict)
+            {
                 if leases.top_up_is_due(now) {
                     self.submit(state);
                 }
-                return Taken::Decided(verdict);
+                return None;
             }
         }
         if !state.queue.has_corrections()
             && let Some(known) = &state.known
-            && let Some(verdict) = known.refusal(self.shared.algorithm, ask, now)
+            && known.refuse(self.shared.algorithm, ask, now, verdict)
         {
-            return Taken::Decided(verdict);
+            return None;
         }
-        self.enqueue_request(state, ask, now)
+        self.enqueue_request(state, ask, now, verdict)
     }
 
-    fn enqueue_request(self: &Arc<Self>, state: &mut State, ask: Ask<'_>, now: u64) -> Taken {
+    #[inline(never)]
+    fn enqueue_request(
+        self: &Arc<Self>,
+        state: &mut State,
+        ask: Ask<'_>,
+        now: u64,
+        verdict: &mut Verdict,
+    ) -> Option<Answer<Verdict>> {
         if let Err(cause) = self.claim_place() {
-            return Taken::Decided(self.decide_without_redis(state, ask, now, cause));
+            *verdict = self.decide_without_redis(state, ask, now, cause);
+            return None;
         }
         if let Some(leases) = &mut state.leases {
             leases.want_more();
         }
         let (sender, answer) = oneshot::channel();
         self.enqueue(state, ask.quotas, ask.op(), Waiter::Request(sender), now);
-        Taken::Queued(answer)
+        Some(answer)
     }
 
     /// Applies the failure policy to a request that Redis did not answer.
@@ -186,7 +195,9 @@ impl Lane {
     pub(super) fn usage(&self, quotas: &[Quota], now: u64) -> Option<Usages> {
         let state = self.state.lock();
         let leased = state.leases.as_ref().map_or(0, |leases| leases.held(now));
-        Some(state.known.as_ref()?.usage(self.shared.algorithm, quotas, now, leased))
+        let mut usage = Usages::new();
+        state.known.as_ref()?.write_usage(self.shared.algorithm, quotas, now, leased, &mut usage);
+        Some(usage)
     }
 
     /// Whether forgetting this lane would lose a lease, a correction or a block.

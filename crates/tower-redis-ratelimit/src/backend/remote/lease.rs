@@ -1,7 +1,5 @@
 //! Tokens that this instance has paid for in Redis, and spends without asking.
 
-use std::collections::VecDeque;
-
 use smallvec::SmallVec;
 
 use super::Shared;
@@ -91,7 +89,7 @@ impl Lease {
 #[derive(Default)]
 pub(super) struct Leases {
     /// Oldest first. A top-up overlaps the lease before it.
-    open: VecDeque<Lease>,
+    open: Vec<Lease>,
     /// The quotas of the latest request, and the traffic under them.
     quotas: Option<Quotas>,
     demand: Demand,
@@ -129,26 +127,27 @@ impl Leases {
         self.wanted = true;
     }
 
-    /// Admits a request from the oldest lease that can pay for it.
+    /// Admits a request from the oldest lease that can pay for it. Says whether one could.
     #[inline]
     pub(super) fn spend(
         &mut self,
-        shared: &Shared,
-        known: Option<&Known>,
+        algorithm: Algorithm,
+        known: &Known,
         ask: Ask<'_>,
         now: u64,
-    ) -> Option<Verdict> {
-        let known = known?;
-        let lease = self.open.iter_mut().find(|lease| {
+        verdict: &mut Verdict,
+    ) -> bool {
+        let usable = |lease: &&mut Lease| {
             lease.left >= ask.cost && now < lease.expires && lease.quotas.as_slice() == ask.quotas
-        })?;
-        let sliding = shared.algorithm == Algorithm::SlidingWindow;
+        };
+        let Some(lease) = self.open.iter_mut().find(usable) else { return false };
+        let sliding = algorithm == Algorithm::SlidingWindow;
         lease.spend(ask.cost, now, if sliding { self.demand.life / STEPS } else { u64::MAX });
         let Lease { from, until: to, reset_at, .. } = *lease;
-        let ruling =
-            Ruling::Admit(Booking { place: Place::Lease, shard: 0, from, to, reset_at, wait: 0 });
-        let usage = known.usage(shared.algorithm, ask.quotas, now, self.held(now));
-        Some(Verdict { ruling, source: Source::Lease, usage })
+        let booking = Booking { place: Place::Lease, shard: 0, from, to, reset_at, wait: 0 };
+        (verdict.ruling, verdict.source) = (Ruling::Admit(booking), Source::Lease);
+        known.write_usage(algorithm, ask.quotas, now, self.held(now), &mut verdict.usage);
+        true
     }
 
     /// Returns refunded tokens to their lease, if that has not been released.
@@ -175,14 +174,14 @@ impl Leases {
 
     #[inline]
     fn runs_out(&self, now: u64) -> bool {
-        now >= self.top_up_at || self.open.back().is_none_or(|newest| newest.left <= self.low)
+        now >= self.top_up_at || self.open.last().is_none_or(|newest| newest.left <= self.low)
     }
 
     /// Adds a lease to the departing call, if the key is busy and its tokens are running out.
     pub(super) fn ask_for_more(&mut self, shared: &Shared, queue: &mut Queue, now: u64) {
         let Some(quotas) = self.quotas.as_ref().filter(|_| self.wanted) else { return };
         let running_out =
-            self.runs_out(now) || self.open.back().is_some_and(|lease| lease.quotas != *quotas);
+            self.runs_out(now) || self.open.last().is_some_and(|lease| lease.quotas != *quotas);
         let (want, life) = (self.demand.want(), self.demand.life);
         if want > 1
             && running_out
@@ -202,7 +201,7 @@ impl Leases {
         // Counted from before the script ran, it cannot outlast its booking.
         let life = effect.time.saturating_sub(known.ran_at).min(self.demand.life);
         (self.top_up_at, self.low) = (known.sent + self.demand.life * 7 / 8, effect.granted / 5);
-        self.open.push_back(Lease {
+        self.open.push(Lease {
             quotas: known.quotas.clone(),
 
             left: effect.granted,
@@ -251,9 +250,6 @@ impl Leases {
     }
 
     fn release(&mut self, queue: &mut Queue, now: u64, over: impl Fn(&Lease) -> bool) {
-        while let Some(lease) = self.open.iter().position(&over).and_then(|at| self.open.remove(at))
-        {
-            lease.release(queue, now);
-        }
+        self.open.extract_if(.., |lease| over(lease)).for_each(|lease| lease.release(queue, now));
     }
 }

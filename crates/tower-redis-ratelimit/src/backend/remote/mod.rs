@@ -29,11 +29,11 @@ use lane::Lane;
 pub(crate) use pending::{Pending, await_answer};
 use shards::Shards;
 
+use super::Settlement;
 use super::failure::Failure;
 use super::table::{Entry, Table};
 use super::tally::Tally;
-use super::verdict::Ask;
-use super::{Settlement, Step};
+use super::verdict::{Ask, Verdict};
 use crate::clock::{Clock, micros};
 use crate::monitor::Throttle;
 use crate::record::Op;
@@ -104,15 +104,15 @@ impl Remote {
     }
 
     #[inline]
-    pub(super) fn take(&self, key: &Key, ask: Ask<'_>) -> Step {
+    pub(super) fn take(&self, key: &Key, ask: Ask<'_>, verdict: &mut Verdict) -> Option<Pending> {
         let now = self.shared.clock.now();
         self.with_entry(key, now, |Entry { value: shards, tally }| {
             tally.count_request();
-            let step = shards.take(ask, now);
-            if let Step::Decided(verdict) = &step {
+            let pending = shards.take(ask, now, verdict);
+            if pending.is_none() {
                 tally.note(verdict, now);
             }
-            step
+            pending
         })
     }
 

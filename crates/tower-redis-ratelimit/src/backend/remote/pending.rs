@@ -9,9 +9,9 @@ use tower_request_key::Key;
 
 use super::lane::Lane;
 use super::shards::{Round, Shards};
+use crate::backend::Backend;
 use crate::backend::tally::Tally;
 use crate::backend::verdict::{Ask, Verdict};
-use crate::backend::{Backend, Step};
 use crate::{Cause, StoreError};
 
 /// When a deadline passes, a reply may be in the socket or on its way through our own tasks. It
@@ -40,42 +40,35 @@ impl Pending {
     }
 
     /// Waits for the verdict. The first wait of a request sets its `deadline`.
-    pub(crate) async fn verdict(
+    pub(crate) async fn finish(
         mut self,
         backend: &Backend,
         key: &Key,
         ask: Ask<'_>,
         deadline: &mut Option<Instant>,
-    ) -> Verdict {
-        if let Backend::Remote(remote) = backend {
-            remote.watch_reconnections();
-        }
-        let verdict = loop {
-            let Self { lane, answer, queued_at, round } = self;
-            let (clock, limit) = (&lane.shared.clock, lane.shared.store.options().timeout);
-            let deadline = *deadline.get_or_insert_with(|| clock.instant(queued_at) + limit);
-            let answer = await_answer(answer, deadline).await;
-            let fall_back =
-                |ask, error: StoreError| lane.fall_back(ask, clock.now(), error.cause());
-            let Some(rest) = round else {
-                break answer.unwrap_or_else(|error| fall_back(ask, error));
-            };
-            let (round, shards) = *rest;
-            let quotas = shards.quotas(round.at, ask.quotas);
-            let verdict =
-                answer.unwrap_or_else(|error| fall_back(Ask { quotas: &quotas, ..ask }, error));
-            match round.resume(&shards, verdict, ask, clock.now()) {
-                Step::Decided(verdict) => break verdict,
-                Step::Pending(next) => self = next,
+        verdict: &mut Verdict,
+    ) {
+        let Backend::Remote(remote) = backend else { return };
+        let (clock, limit) = (&remote.shared.clock, remote.shared.store.options().timeout);
+        let deadline = *deadline.get_or_insert_with(|| clock.instant(self.queued_at) + limit);
+        remote.watch_reconnections();
+        loop {
+            let Self { lane, answer, round, .. } = self;
+            *verdict = await_answer(answer, deadline).await.unwrap_or_else(|error| {
+                let part =
+                    round.as_deref().map(|(round, shards)| shards.quotas(round.at, ask.quotas));
+                let ask = Ask { quotas: part.as_deref().unwrap_or(ask.quotas), ..ask };
+                lane.fall_back(ask, clock.now(), error.cause())
+            });
+            match round.and_then(|rest| rest.0.resume(&rest.1, ask, clock.now(), verdict)) {
+                Some(next) => self = next,
+                None => break,
             }
-        };
-        if let Backend::Remote(remote) = backend
-            && Tally::concerns(&verdict)
-        {
-            let now = remote.shared.clock.now();
-            remote.with_entry(key, now, |entry| entry.tally.note(&verdict, now));
         }
-        verdict
+        if Tally::concerns(verdict) {
+            let now = clock.now();
+            remote.with_entry(key, now, |entry| entry.tally.note(verdict, now));
+        }
     }
 }
 

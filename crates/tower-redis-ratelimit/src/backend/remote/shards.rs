@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use smallvec::SmallVec;
 
-use super::lane::{Lane, Taken};
+use super::lane::Lane;
 use super::pending::{Answer, Pending};
 use crate::backend::table::Value;
 use crate::backend::verdict::{Ask, Ruling, Verdict};
-use crate::backend::{Change, Settlement, Step};
+use crate::backend::{Change, Settlement};
 use crate::record::Op;
 use crate::usage::{Standing, Usage};
 use crate::{Algorithm, Quota, StoreError};
@@ -37,15 +37,17 @@ impl Shards {
     }
 
     #[inline]
-    pub(super) fn take(&mut self, ask: Ask<'_>, now: u64) -> Step {
+    pub(super) fn take(
+        &mut self,
+        ask: Ask<'_>,
+        now: u64,
+        verdict: &mut Verdict,
+    ) -> Option<Pending> {
         let [lane] = &self.lanes[..] else {
             self.next = (self.next + 1) % self.lanes.len();
-            return Round { at: self.next, tried: 0, refusal: None }.go(self, ask, now);
+            return Round { at: self.next, tried: 0, refusal: None }.go(self, ask, now, verdict);
         };
-        match lane.take(ask, now) {
-            Taken::Decided(verdict) => Step::Decided(verdict),
-            Taken::Queued(answer) => Step::Pending(Pending::new(lane, answer, now, None)),
-        }
+        lane.take(ask, now, verdict).map(|answer| Pending::new(lane, answer, now, None))
     }
 
     /// A refund goes where the charge went. A debt is spread, so that every shard feels it.
@@ -127,19 +129,26 @@ pub(super) struct Round {
 }
 
 impl Round {
-    fn go(mut self, shards: &Shards, ask: Ask<'_>, now: u64) -> Step {
+    #[inline(never)]
+    fn go(
+        mut self,
+        shards: &Shards,
+        ask: Ask<'_>,
+        now: u64,
+        verdict: &mut Verdict,
+    ) -> Option<Pending> {
         loop {
             let (lane, quotas) = (&shards.lanes[self.at], shards.quotas(self.at, ask.quotas));
-            match lane.take(Ask { quotas: &quotas, ..ask }, now) {
-                Taken::Decided(verdict) => {
-                    if let Some(verdict) = self.hear(shards, verdict, ask, now) {
-                        return Step::Decided(verdict);
-                    }
-                }
-                Taken::Queued(answer) => {
-                    let rest = Box::new((self, shards.clone()));
-                    return Step::Pending(Pending::new(lane, answer, now, Some(rest)));
-                }
+            if let Some(answer) = lane.take(Ask { quotas: &quotas, ..ask }, now, verdict) {
+                return Some(Pending::new(
+                    lane,
+                    answer,
+                    now,
+                    Some(Box::new((self, shards.clone()))),
+                ));
+            }
+            if self.hear(shards, ask, now, verdict) {
+                return None;
             }
         }
     }
@@ -148,24 +157,16 @@ impl Round {
     pub(super) fn resume(
         mut self,
         shards: &Shards,
-        verdict: Verdict,
         ask: Ask<'_>,
         now: u64,
-    ) -> Step {
-        match self.hear(shards, verdict, ask, now) {
-            Some(verdict) => Step::Decided(verdict),
-            None => self.go(shards, ask, now),
-        }
+        verdict: &mut Verdict,
+    ) -> Option<Pending> {
+        if self.hear(shards, ask, now, verdict) { None } else { self.go(shards, ask, now, verdict) }
     }
 
-    /// Takes one shard's verdict, and gives the key's if that settles it.
-    fn hear(
-        &mut self,
-        shards: &Shards,
-        mut verdict: Verdict,
-        ask: Ask<'_>,
-        now: u64,
-    ) -> Option<Verdict> {
+    /// Turns one shard's verdict into the key's, or into a fresh one if there are more shards to
+    /// try. Says whether the round is over.
+    fn hear(&mut self, shards: &Shards, ask: Ask<'_>, now: u64, verdict: &mut Verdict) -> bool {
         if let Ruling::Admit(booking) = &mut verdict.ruling {
             booking.shard = self.at as u8;
         } else {
@@ -174,13 +175,14 @@ impl Round {
                 Ruling::Refuse(retry) => retry.unwrap_or(u64::MAX),
                 _ => 0,
             };
-            if let Some(earlier) = self.refusal.take_if(|earlier| hope(earlier) <= hope(&verdict)) {
-                verdict = earlier;
+            if let Some(earlier) = self.refusal.take_if(|earlier| hope(earlier) <= hope(verdict)) {
+                *verdict = earlier;
             }
             self.tried += 1;
             if self.tried < shards.lanes.len() {
-                (self.at, self.refusal) = ((self.at + 1) % shards.lanes.len(), Some(verdict));
-                return None;
+                (self.at, self.refusal) =
+                    ((self.at + 1) % shards.lanes.len(), Some(std::mem::take(verdict)));
+                return false;
             }
         }
         let known = shards.lanes.iter().enumerate().filter_map(|(index, lane)| {
@@ -190,6 +192,6 @@ impl Round {
             })
         });
         verdict.usage = sum(shards.lanes[0].shared.algorithm, ask.quotas, known).usage;
-        Some(verdict)
+        true
     }
 }

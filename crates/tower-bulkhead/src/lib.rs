@@ -13,7 +13,7 @@ mod snapshot;
 mod stats;
 mod threads;
 
-pub use tower_admission::{Fail, Reason, Refusal, Respond, ResponseBody, ResponseFuture, skip};
+pub use tower_admission::{Fail, Reason, Refusal, Respond, skip};
 pub use tower_request_key::{self as key, Key};
 
 pub use self::{

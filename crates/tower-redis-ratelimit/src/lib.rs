@@ -17,7 +17,7 @@ mod serde_text;
 mod store;
 mod usage;
 
-pub use tower_admission::{Fail, Reason, Refusal, Respond, ResponseBody, ResponseFuture, skip};
+pub use tower_admission::{Fail, Reason, Refusal, Respond, skip};
 pub use tower_request_key::{self as key, Key};
 
 pub use algorithm::Algorithm;

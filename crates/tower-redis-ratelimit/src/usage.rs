@@ -67,7 +67,7 @@ pub(crate) fn remaining(usage: &[Usage]) -> Option<u64> {
 }
 
 /// How a key stands with a limiter.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Standing {
     pub(crate) usage: Usages,
     pub(crate) blocked_for: u64,

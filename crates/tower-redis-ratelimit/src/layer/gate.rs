@@ -116,19 +116,20 @@ impl Progress {
         mut self,
         limiter: RateLimiter,
         mut check: Check,
-        waiting: Waiting,
+        mut waiting: Waiting,
         rest: Vec<(RateLimiter, Claim)>,
     ) -> Result<Admitted, Denial> {
         let mut deadline = None;
-        limiter.wait(&mut check, waiting, &mut deadline).await;
+        limiter.wait(&mut check, &mut waiting, &mut deadline).await;
         self.conclude(&limiter, check)?;
         for (limiter, claim) in rest {
             let Claim::Charge { key, cost, quotas } = claim else {
                 return Err(self.deny_keyless(&limiter));
             };
             check = Check::new(key, cost);
-            if let Some(waiting) = limiter.begin(&mut check, quotas.as_ref(), true) {
-                limiter.wait(&mut check, waiting, &mut deadline).await;
+            if let Some(next) = limiter.begin(&mut check, quotas.as_ref(), true) {
+                waiting = next;
+                limiter.wait(&mut check, &mut waiting, &mut deadline).await;
             }
             self.conclude(&limiter, check)?;
         }

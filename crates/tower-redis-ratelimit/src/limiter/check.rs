@@ -72,10 +72,10 @@ impl RateLimiter {
     fn finish_later(
         &self,
         mut check: Check,
-        waiting: Waiting,
+        mut waiting: Waiting,
     ) -> Pin<Box<impl Future<Output = Result<Receipt, Refusal>>>> {
         Box::pin(async move {
-            self.wait(&mut check, waiting, &mut None).await;
+            self.wait(&mut check, &mut waiting, &mut None).await;
             self.conclude(&check)?;
             Ok(self.receipt(check))
         })
@@ -106,14 +106,14 @@ impl RateLimiter {
     pub(crate) async fn wait(
         &self,
         check: &mut Check,
-        mut waiting: Waiting,
+        waiting: &mut Waiting,
         deadline: &mut Option<Instant>,
     ) {
         let (core, quotas) = (&self.core, waiting.quotas.as_slice());
         let mut ask = Ask { quotas, cost: check.cost, wait: core.max_wait, explain: true };
         loop {
-            if let Some(pending) = waiting.pending.take() {
-                pending.finish(&core.backend, &check.key, ask, deadline, &mut check.verdict).await;
+            if let Some(pending) = &mut waiting.pending {
+                pending.finish(&core.backend, &check.key, &ask, deadline, &mut check.verdict).await;
             }
             let Some(wait) = check.turn_in() else { return };
             *deadline = None;

@@ -1,5 +1,6 @@
 //! Why a store gave no answer.
 
+use std::fmt;
 use std::sync::Arc;
 
 /// The kind of trouble that kept a store from answering.
@@ -30,6 +31,12 @@ impl Cause {
             Self::QueueFull => "queue_full",
             Self::BadRecord => "bad_record",
         }
+    }
+}
+
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.label())
     }
 }
 

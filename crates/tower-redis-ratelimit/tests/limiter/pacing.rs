@@ -19,7 +19,7 @@ async fn line_up(
     let instances: [RateLimiter; 2] =
         [(); 2].map(|()| world.builder(quotas).max_wait(max_wait).build(&world.store).unwrap());
     let (start, mut callers) = (Instant::now(), Vec::new());
-    for limiter in instances.iter().cycle().take(count).cloned() {
+    for limiter in instances.into_iter().cycle().take(count) {
         callers.push(tokio::spawn(async move {
             limiter.check("key").await.ok().map(|_| start.elapsed().as_millis() / 100)
         }));

@@ -1,10 +1,13 @@
 //! Waiting for Redis, up to the deadline.
 
+use std::future::poll_fn;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
+use std::task::{Poll, ready};
 use std::time::Duration;
 
 use tokio::sync::oneshot;
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::time::{Instant, sleep_until};
 use tower_request_key::Key;
 
 use super::lane::Lane;
@@ -41,10 +44,10 @@ impl Pending {
 
     /// Waits for the verdict. The first wait of a request sets its `deadline`.
     pub(crate) async fn finish(
-        mut self,
+        &mut self,
         backend: &Backend,
         key: &Key,
-        ask: Ask<'_>,
+        ask: &Ask<'_>,
         deadline: &mut Option<Instant>,
         verdict: &mut Verdict,
     ) {
@@ -53,15 +56,22 @@ impl Pending {
         let deadline = *deadline.get_or_insert_with(|| clock.instant(self.queued_at) + limit);
         remote.watch_reconnections();
         loop {
-            let Self { lane, answer, round, .. } = self;
-            *verdict = await_answer(answer, deadline).await.unwrap_or_else(|error| {
-                let part =
-                    round.as_deref().map(|(round, shards)| shards.quotas(round.at, ask.quotas));
-                let ask = Ask { quotas: part.as_deref().unwrap_or(ask.quotas), ..ask };
-                lane.fall_back(ask, clock.now(), error.cause())
-            });
-            match round.and_then(|rest| rest.0.resume(&rest.1, ask, clock.now(), verdict)) {
-                Some(next) => self = next,
+            if let Err(error) =
+                await_into(&mut self.answer, deadline, |heard| *verdict = heard).await
+            {
+                let part = self
+                    .round
+                    .as_deref()
+                    .map(|(round, shards)| shards.quotas(round.at, ask.quotas));
+                let ask = Ask { quotas: part.as_deref().unwrap_or(ask.quotas), ..*ask };
+                *verdict = self.lane.fall_back(ask, clock.now(), error.cause());
+            }
+            match self
+                .round
+                .take()
+                .and_then(|rest| rest.0.resume(&rest.1, *ask, clock.now(), verdict))
+            {
+                Some(next) => *self = next,
                 None => break,
             }
         }
@@ -76,17 +86,36 @@ pub(crate) async fn await_answer<T>(
     mut answer: Answer<T>,
     deadline: Instant,
 ) -> Result<T, StoreError> {
-    let heard = match timeout_at(deadline, &mut answer).await {
-        Ok(heard) => Ok(heard),
-        Err(_) => Box::pin(timeout(deadline.elapsed().clamp(GRACE.0, GRACE.1), &mut answer)).await,
-    };
-    match heard {
-        Ok(Ok(answer)) => answer,
-        Ok(Err(_)) => {
-            Err(StoreError::unknown(Cause::Unavailable, "the store's tasks have stopped"))
+    await_into(&mut answer, deadline, |heard| heard).await
+}
+
+/// Gives the answer straight to `take`, which spares a large one a copy for each layer of futures.
+async fn await_into<T, U>(
+    answer: &mut Answer<T>,
+    deadline: Instant,
+    mut take: impl FnMut(T) -> U,
+) -> Result<U, StoreError> {
+    let (mut timer, mut in_grace) = (pin!(sleep_until(deadline)), false);
+    poll_fn(|cx| {
+        match Pin::new(&mut *answer).poll(cx) {
+            Poll::Ready(Ok(Ok(heard))) => return Poll::Ready(Ok(take(heard))),
+            Poll::Ready(Ok(Err(error))) => return Poll::Ready(Err(error)),
+            Poll::Ready(Err(_)) => {
+                return Poll::Ready(Err(StoreError::unknown(
+                    Cause::Unavailable,
+                    "the store's tasks have stopped",
+                )));
+            }
+            Poll::Pending => ready!(timer.as_mut().poll(cx)),
         }
-        Err(_) => {
-            Err(StoreError::unknown(Cause::Timeout, "Redis did not answer within the deadline"))
+        if !std::mem::replace(&mut in_grace, true) {
+            timer.as_mut().reset(Instant::now() + deadline.elapsed().clamp(GRACE.0, GRACE.1));
+            ready!(timer.as_mut().poll(cx));
         }
-    }
+        Poll::Ready(Err(StoreError::unknown(
+            Cause::Timeout,
+            "Redis did not answer within the deadline",
+        )))
+    })
+    .await
 }

@@ -103,9 +103,9 @@ fn makes_room(job: &Job) -> bool {
 impl Queue {
     pub(super) fn push(&mut self, job: Job) {
         self.corrections += usize::from(makes_room(&job));
-        // Most lanes never hold more than one job.
+        // Most lanes never hold more than one job, and a hot one about as many as are flying.
         if self.waiting.capacity() == 0 {
-            self.waiting.reserve_exact(1);
+            self.waiting.reserve_exact(self.flying.as_ref().map_or(1, |batch| batch.jobs.len()));
         }
         self.waiting.push_back(job);
     }

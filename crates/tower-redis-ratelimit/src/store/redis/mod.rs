@@ -72,7 +72,7 @@ impl RedisStore {
     /// A store with default settings that takes one connection out of `pool`, and another whenever
     /// that one is lost.
     pub fn new(pool: impl RedisPool) -> Self {
-        Self::from_shared(Shared::with_defaults(pool.erase()))
+        Self::from_shared(Shared::with_defaults(config::AnyPool::new(pool)))
     }
 
     /// A store with default settings for the server at `url`, such as `redis://127.0.0.1:6379`.

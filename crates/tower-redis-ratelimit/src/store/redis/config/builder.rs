@@ -43,7 +43,7 @@ impl RedisStore {
 
     /// Settings for a store that takes its connection out of `pool`.
     pub fn pool_builder(pool: impl RedisPool) -> RedisStoreBuilder {
-        RedisStoreBuilder::new(Source::Pool(pool.erase()))
+        RedisStoreBuilder::new(Source::Pool(AnyPool::new(pool)))
     }
 
     /// Settings for the Redis Cluster that has nodes at `urls`. One reachable node is enough to

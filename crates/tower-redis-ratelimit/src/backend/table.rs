@@ -5,6 +5,7 @@
 
 use std::hash::BuildHasher;
 
+use crossbeam_utils::CachePadded;
 use foldhash::fast::RandomState;
 use hashlink::LinkedHashMap;
 use hashlink::linked_hash_map::RawEntryMut;
@@ -34,8 +35,7 @@ impl<V: Value> Entry<V> {
 
 type List<V> = LinkedHashMap<Key, Entry<V>, RandomState>;
 
-#[repr(align(128))]
-struct Part<V>(Mutex<Lists<V>>);
+type Part<V> = CachePadded<Mutex<Lists<V>>>;
 
 struct Lists<V> {
     recent: List<V>,
@@ -54,7 +54,8 @@ impl<V: Value> Table<V> {
         let count = 1 << (capacity / MIN_PART_CAPACITY).clamp(1, MAX_PARTS).ilog2();
         let hasher = RandomState::default();
         let list = || List::with_hasher(hasher.clone());
-        let parts = (0..count).map(|_| Part(Mutex::new(Lists { recent: list(), kept: list() })));
+        let parts =
+            (0..count).map(|_| Part::new(Mutex::new(Lists { recent: list(), kept: list() })));
         Self { parts: parts.collect(), part_capacity: (capacity / count).max(1), hasher }
     }
 
@@ -69,7 +70,7 @@ impl<V: Value> Table<V> {
     ) -> T {
         let hash = self.hasher.hash_one(key);
         // The map itself uses the hash's lowest and highest bits.
-        let lists = &mut *self.parts[(hash >> 32) as usize & (self.parts.len() - 1)].0.lock();
+        let lists = &mut *self.parts[(hash >> 32) as usize & (self.parts.len() - 1)].lock();
         let entry = 'found: {
             for list in [&mut lists.recent, &mut lists.kept] {
                 let raw = list.raw_entry_mut().from_key_hashed_nocheck(hash, key);
@@ -88,13 +89,13 @@ impl<V: Value> Table<V> {
     /// Visits every entry, locking a part at a time.
     pub(super) fn each(&self, mut visit: impl FnMut(&Key, &Entry<V>)) {
         for part in &self.parts {
-            let lists = part.0.lock();
+            let lists = part.lock();
             lists.recent.iter().chain(&lists.kept).for_each(|(key, entry)| visit(key, entry));
         }
     }
 
     pub(super) fn len(&self) -> usize {
-        self.parts.iter().map(|part| part.0.lock().len()).sum()
+        self.parts.iter().map(|part| part.lock().len()).sum()
     }
 }
 

@@ -45,6 +45,8 @@ pub struct RateLimiter {
     quotas: Option<Arc<Quotas>>,
 }
 
+/// Aligned, so that reading it does not contend with the count of its handles.
+#[repr(align(128))]
 pub(crate) struct Core {
     name: Arc<str>,
     algorithm: Algorithm,

@@ -10,6 +10,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use crossbeam_utils::CachePadded;
 use tower_request_key::Key;
 
 pub use decision::{Decision, Outcome, Source};
@@ -38,7 +39,7 @@ impl fmt::Debug for Callback {
 
 pub(crate) struct Monitor {
     name: Arc<str>,
-    decisions: [AtomicU64; KINDS],
+    decisions: CachePadded<[AtomicU64; KINDS]>,
     anonymous: AtomicU64,
     callback: Option<Callback>,
     warnings: Throttle,
@@ -50,7 +51,7 @@ impl Monitor {
     pub(crate) fn new(name: Arc<str>, callback: Option<Callback>) -> Self {
         Self {
             name,
-            decisions: [const { AtomicU64::new(0) }; KINDS],
+            decisions: CachePadded::new([const { AtomicU64::new(0) }; KINDS]),
             anonymous: AtomicU64::new(0),
             callback,
             warnings: Throttle::default(),

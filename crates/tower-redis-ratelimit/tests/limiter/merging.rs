@@ -2,7 +2,8 @@
 
 use futures_util::future::join_all;
 use harness::Redis;
-use tower_redis_ratelimit::{Outcome, Quota, RateLimiter, RedisStore, Source};
+use tokio::{task::yield_now, time::advance};
+use tower_redis_ratelimit::{Cause, Outcome, Quota, RateLimiter, RedisStore, Source};
 
 use crate::world::{ALGORITHMS, World, admitted, ms, remaining, secs};
 
@@ -89,5 +90,31 @@ async fn racing_threads_and_an_emptied_script_cache_charge_each_request_once() {
             .collect();
         left.sort_unstable();
         assert_eq!(left, (0..100).collect::<Vec<u64>>(), "{algorithm}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn each_request_of_a_hot_key_waits_for_its_own_deadline() {
+    let redis = Redis::start();
+    let world = World::in_redis(Default::default(), &redis).await;
+    let limiter = world.limiter("1000/day");
+    let timed_out = async || {
+        for _ in 0..10 {
+            yield_now().await;
+        }
+        limiter.snapshot().decisions(Outcome::Admitted, Source::Policy(Cause::Timeout))
+    };
+    redis.freeze();
+    for _ in 0..2 {
+        for limiter in vec![limiter.clone(); 100] {
+            tokio::spawn(async move { limiter.check("key").await });
+        }
+        assert_eq!(timed_out().await, 0);
+        advance(ms(100)).await;
+    }
+    // The deadline is a minute.
+    for (step, expected) in [(59_799, 0), (2, 0), (5, 100), (95, 100), (5, 200)] {
+        advance(ms(step)).await;
+        assert_eq!(timed_out().await, expected);
     }
 }

@@ -1,5 +1,5 @@
-//! Work that no request waits for: returning leases, sending corrections again, restoring spent
-//! keys, and finishing all that at shutdown.
+//! A limiter's background work: ending a hot key's waits at their deadlines, returning leases,
+//! sending corrections again, restoring spent keys, and finishing at shutdown.
 
 use std::fmt::Display;
 use std::sync::atomic::Ordering;
@@ -8,10 +8,11 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep, sleep_until, timeout_at};
 
-use super::Shared;
-use super::lane::{Lane, State};
+use super::lane::{HOT, Lane, State};
 use super::shards::Shards;
+use super::{Shared, pending};
 use crate::backend::table::Table;
+use crate::clock::micros;
 use crate::record::Op;
 use crate::{Cause, StoreError};
 
@@ -48,10 +49,10 @@ fn has_chores(state: &State) -> bool {
         || (!state.submitted && !state.queue.is_empty())
 }
 
-/// Gives a lane a task for as long as it has leases, or corrections that could not be sent.
+/// Gives a lane a task for as long as it is hot, or has leases or corrections that could not be sent.
 pub(super) fn tend(lane: &Arc<Lane>, state: &mut State) {
     if !state.tended
-        && has_chores(state)
+        && (has_chores(state) || state.queue.len() >= HOT)
         && let Some(runtime) = lane.shared.store.runtime()
     {
         state.tended = true;
@@ -61,10 +62,11 @@ pub(super) fn tend(lane: &Arc<Lane>, state: &mut State) {
 
 async fn do_chores(lane: Arc<Lane>) {
     let shared = &*lane.shared;
+    let limit = micros(shared.store.options().timeout);
     let mut phase = shared.phase.subscribe();
     let mut first = true;
     loop {
-        let due = {
+        let (due, missed) = {
             let state = &mut *lane.state.lock();
             let now = shared.clock.now();
             // What has only just failed waits for the next round.
@@ -75,14 +77,24 @@ async fn do_chores(lane: Arc<Lane>) {
             if resend && !state.queue.is_empty() {
                 lane.submit(state);
             }
-            if !has_chores(state) {
+            let deadline = state.queue.oldest_request().map(|queued_at| queued_at + limit);
+            if deadline.is_none() && !has_chores(state) {
                 state.tended = false;
                 return;
             }
             let expiry = state.leases.as_ref().and_then(|leases| leases.next_expiry(now));
-            expiry.unwrap_or(u64::MAX).min(now + RETRY)
+            // No request that comes later has an earlier deadline than these.
+            let due =
+                deadline.unwrap_or(now + limit).min(now + RETRY).min(expiry.unwrap_or(u64::MAX));
+            (due, deadline.filter(|deadline| *deadline <= now))
         };
         first = false;
+        if let Some(deadline) = missed {
+            let overdue = shared.clock.now() - limit;
+            sleep(pending::grace(shared.clock.instant(deadline))).await;
+            lane.state.lock().queue.expire(overdue);
+            continue;
+        }
         tokio::select! {
             () = sleep_until(shared.clock.instant(due)) => {}
             _ = phase.changed() => {}

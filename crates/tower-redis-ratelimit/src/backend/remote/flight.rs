@@ -154,7 +154,7 @@ impl Lane {
             for (job, place) in jobs.by_ref().take(count as usize).zip(0..) {
                 answered += usize::from(job.waiter.is_somebody());
                 match job.waiter {
-                    Waiter::Request(sender) => {
+                    waiter @ (Waiter::Request(_) | Waiter::Expired) => {
                         let own = match place < effect.granted {
                             // Where a run was cut short, its time is that of the refused.
                             true if count > 1 => Effect { granted: 1, time: known.ran_at },
@@ -172,7 +172,7 @@ impl Lane {
                             .usage
                             .iter_mut()
                             .for_each(|usage| usage.used = usage.used.saturating_sub(later));
-                        if let Err(Ok(unheard)) = sender.send(Ok(verdict)) {
+                        if let Some(unheard) = waiter.tell(verdict) {
                             self.take_back(queue, job.quotas, &unheard, cost, now);
                         }
                     }
@@ -218,9 +218,7 @@ impl Lane {
         let mut answered = 0;
         while let Some((job, verdict)) = queue.answer_first(&mut spend) {
             answered += 1;
-            if let Waiter::Request(sender) = job.waiter {
-                let _ = sender.send(Ok(verdict));
-            }
+            job.waiter.tell(verdict);
         }
         answered
     }
@@ -244,7 +242,7 @@ impl Lane {
             match (job.waiter, job.op) {
                 (Waiter::Request(sender), _) => drop(sender.send(Err(error.clone()))),
                 (Waiter::Operator(sender), _) => drop(sender.send(Err(error.clone()))),
-                (Waiter::Nobody(_), Op::Lease { .. } | Op::Peek) => {}
+                (Waiter::Expired, _) | (Waiter::Nobody(_), Op::Lease { .. } | Op::Peek) => {}
                 (waiter, _) if retry && now < job.queued_at + PATIENCE => {
                     state.queue.push_front(Job { waiter, ..job });
                 }

@@ -9,17 +9,20 @@ use std::sync::atomic::Ordering;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use super::Shared;
 use super::known::Known;
 use super::lease::Leases;
-use super::pending::Answer;
+use super::pending::{Answer, Ticket};
 use super::queue::{Job, Queue, Unsettled, Waiter};
+use super::{Shared, chores};
 use crate::backend::failure::LocalCount;
 use crate::backend::verdict::{Ask, Booking, Place, Verdict};
 use crate::record::{Op, Terms};
 use crate::store::redis::slot;
 use crate::usage::{Standing, Usage, Usages};
 use crate::{Cause, Quota, Quotas, StoreError};
+
+/// With this many requests waiting, one task watches all their deadlines.
+pub(super) const HOT: usize = 16;
 
 pub(super) struct Lane {
     pub(super) shared: Arc<Shared>,
@@ -60,7 +63,7 @@ impl Lane {
         ask: Ask<'_>,
         now: u64,
         verdict: &mut Verdict,
-    ) -> Option<Answer<Verdict>> {
+    ) -> Option<Ticket> {
         let state = &mut *self.state.lock();
         if self.shared.tuning.lease > 0 {
             let leases = state.leases.get_or_insert_default();
@@ -90,7 +93,7 @@ impl Lane {
         ask: Ask<'_>,
         now: u64,
         verdict: &mut Verdict,
-    ) -> Option<Answer<Verdict>> {
+    ) -> Option<Ticket> {
         if let Err(cause) = self.claim_place() {
             *verdict = self.decide_without_redis(state, ask, now, cause);
             return None;
@@ -100,7 +103,10 @@ impl Lane {
         }
         let (sender, answer) = oneshot::channel();
         self.enqueue(state, ask.quotas, ask.op(), Waiter::Request(sender), now);
-        Some(answer)
+        if state.queue.len() >= HOT {
+            chores::tend(self, state);
+        }
+        Some(Ticket { answer, queued_at: now, watched: state.tended })
     }
 
     /// Applies the failure policy to a request that Redis did not answer.

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use smallvec::SmallVec;
 use tokio::sync::{oneshot, watch};
 
-use super::Shared;
+use super::{Shared, pending};
 use crate::backend::verdict::Verdict;
 use crate::quota::MAX_AMOUNT;
 use crate::record::Op;
@@ -32,6 +32,8 @@ impl Job {
 pub(super) enum Waiter {
     Request(oneshot::Sender<Result<Verdict, StoreError>>),
     Operator(oneshot::Sender<Result<Standing, StoreError>>),
+    /// A request that was told of its deadline's passing.
+    Expired,
     Nobody(Unsettled),
 }
 
@@ -41,10 +43,20 @@ impl Waiter {
         !matches!(self, Self::Nobody(_))
     }
 
+    /// Gives a request its verdict, which comes back if nobody is there to hear it.
+    #[inline]
+    pub(super) fn tell(self, verdict: Verdict) -> Option<Verdict> {
+        match self {
+            Self::Request(sender) => sender.send(Ok(verdict)).err()?.ok(),
+            _ => Some(verdict),
+        }
+    }
+
     pub(super) fn has_left(&self) -> bool {
         match self {
             Self::Request(sender) => sender.is_closed(),
             Self::Operator(sender) => sender.is_closed(),
+            Self::Expired => true,
             Self::Nobody(_) => false,
         }
     }
@@ -117,6 +129,31 @@ impl Queue {
 
     pub(super) fn is_empty(&self) -> bool {
         self.waiting.is_empty()
+    }
+
+    pub(super) fn len(&self) -> usize {
+        self.waiting.len()
+    }
+
+    /// When the request that has waited longest was queued.
+    pub(super) fn oldest_request(&self) -> Option<u64> {
+        let jobs = self.flying.iter().flat_map(|batch| &batch.jobs).chain(&self.waiting);
+        let waits = |job: &&Job| matches!(job.waiter, Waiter::Request(_));
+        jobs.filter(waits).map(|job| job.queued_at).min()
+    }
+
+    /// Ends the wait of the requests that were queued by `time`.
+    pub(super) fn expire(&mut self, time: u64) {
+        let error = pending::timed_out();
+        for job in self.flying.iter_mut().flat_map(|batch| &mut batch.jobs).chain(&mut self.waiting)
+        {
+            if job.queued_at <= time
+                && matches!(job.waiter, Waiter::Request(_))
+                && let Waiter::Request(sender) = std::mem::replace(&mut job.waiter, Waiter::Expired)
+            {
+                let _ = sender.send(Err(error.clone()));
+            }
+        }
     }
 
     pub(super) fn has_somebody(&self) -> bool {

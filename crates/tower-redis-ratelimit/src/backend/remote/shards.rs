@@ -11,7 +11,7 @@ use crate::backend::verdict::{Ask, Ruling, Verdict};
 use crate::backend::{Change, Settlement};
 use crate::record::Op;
 use crate::usage::{Standing, Usage};
-use crate::{Algorithm, Quota, StoreError};
+use crate::{Algorithm, Cause, Quota, StoreError};
 
 #[derive(Clone)]
 pub(super) struct Shards {
@@ -47,7 +47,16 @@ impl Shards {
             self.next = (self.next + 1) % self.lanes.len();
             return Round { at: self.next, tried: 0, refusal: None }.go(self, ask, now, verdict);
         };
-        lane.take(ask, now, verdict).map(|answer| Pending::new(lane, answer, now, None))
+        lane.take(ask, now, verdict).map(|ticket| Pending { ticket, round: None })
+    }
+
+    /// Applies the failure policy to a request that shard `index` did not answer.
+    pub(super) fn fall_back(&self, index: usize, ask: Ask<'_>, now: u64, cause: Cause) -> Verdict {
+        self.lanes[index].fall_back(
+            Ask { quotas: &self.quotas(index, ask.quotas), ..ask },
+            now,
+            cause,
+        )
     }
 
     /// A refund goes where the charge went. A debt is spread, so that every shard feels it.
@@ -92,7 +101,7 @@ impl Shards {
         self.lanes.iter().enumerate().map(run).collect()
     }
 
-    pub(super) fn quotas(&self, index: usize, whole: &[Quota]) -> SmallVec<[Quota; 2]> {
+    fn quotas(&self, index: usize, whole: &[Quota]) -> SmallVec<[Quota; 2]> {
         let part = |whole| part(whole, index, self.lanes.len());
         whole
             .iter()
@@ -139,13 +148,8 @@ impl Round {
     ) -> Option<Pending> {
         loop {
             let (lane, quotas) = (&shards.lanes[self.at], shards.quotas(self.at, ask.quotas));
-            if let Some(answer) = lane.take(Ask { quotas: &quotas, ..ask }, now, verdict) {
-                return Some(Pending::new(
-                    lane,
-                    answer,
-                    now,
-                    Some(Box::new((self, shards.clone()))),
-                ));
+            if let Some(ticket) = lane.take(Ask { quotas: &quotas, ..ask }, now, verdict) {
+                return Some(Pending { ticket, round: Some(Box::new((self, shards.clone()))) });
             }
             if self.hear(shards, ask, now, verdict) {
                 return None;

@@ -25,6 +25,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use crossbeam_utils::CachePadded;
 use futures_util::future::try_join_all;
 use tokio::sync::watch;
 
@@ -59,7 +60,7 @@ pub struct RedisStore(Arc<Owner>);
 /// The tasks hold [`Shared`] but not this, so it is dropped with the last handle.
 struct Owner {
     shared: Arc<Shared>,
-    queued: AtomicUsize,
+    queued: CachePadded<AtomicUsize>,
 }
 
 impl Drop for Owner {
@@ -87,7 +88,7 @@ impl RedisStore {
     fn from_shared(shared: Shared) -> Self {
         let shared = Arc::new(shared);
         tasks::start(&shared);
-        Self(Arc::new(Owner { shared, queued: AtomicUsize::new(0) }))
+        Self(Arc::new(Owner { shared, queued: CachePadded::default() }))
     }
 
     /// Every use goes through here, since any of them may be the first inside a runtime.

@@ -1,0 +1,100 @@
+//! The command line.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::builder::PossibleValuesParser;
+use clap::{Parser, ValueEnum, value_parser};
+
+use crate::contender::Contender;
+
+const CHART: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/speed-accuracy.svg");
+
+/// Measures both limiter crates beside their peers, and prints Markdown.
+#[derive(Parser)]
+#[command(bin_name = "tests/bench/run")]
+pub struct Options {
+    /// What to measure. Default: everything
+    #[arg(ignore_case = true)]
+    sections: Vec<Section>,
+
+    /// Run only these contenders, for example under a profiler
+    #[arg(long, value_name = "NAME,…", value_delimiter = ',', value_parser = contender_names())]
+    only: Vec<String>,
+
+    /// The length of one round. wrk rounds it up to whole seconds
+    #[arg(long, default_value_t = 300, value_parser = value_parser!(u64).range(10..=600_000))]
+    millis: u64,
+
+    /// How often each contender is sampled
+    #[arg(long, default_value_t = 5, value_parser = value_parser!(u16).range(1..=100))]
+    pub rounds: u16,
+
+    /// Where the accuracy section draws its chart, unless --only is given
+    #[arg(long, value_name = "FILE", default_value = CHART)]
+    chart: PathBuf,
+}
+
+#[derive(Clone, Copy, Debug, ValueEnum)]
+pub enum Section {
+    /// Exact: one key, 256 callers
+    HotKey,
+    /// Exact: 10,000 keys, 256 callers
+    ManyKeys,
+    /// Exact: one caller
+    OneCaller,
+    /// Leases on one key
+    Leased,
+    /// Refusing a key that is known to be exhausted
+    Refusal,
+    /// The embedded store
+    MemoryStore,
+    /// Two threads on one key
+    TwoThreads,
+    /// The rate limit layer
+    Layer,
+    /// The bulkhead layer, on one thread and on two
+    Bulkhead,
+    /// Handing a permit to one of 10 and of 10,000 waiting compartments
+    HandOver,
+    /// Allocations per call, and an instance's memory per key
+    Heap,
+    /// Redis's memory per key and CPU per call
+    RedisCost,
+    /// From 100,000 keys to a million
+    MoreKeys,
+    /// From a limit of 1,000 to a million
+    HigherLimit,
+    /// What ten instances admit, and the chart of speed against that
+    Accuracy,
+    /// The reference service under wrk
+    Shop,
+}
+
+impl Options {
+    pub fn sections(&self) -> Vec<Section> {
+        if self.sections.is_empty() { Section::value_variants() } else { &self.sections }.to_vec()
+    }
+
+    pub fn duration(&self) -> Duration {
+        Duration::from_millis(self.millis)
+    }
+
+    pub fn wants(&self, contender: Contender) -> bool {
+        self.only.is_empty() || self.only.contains(&contender.to_string())
+    }
+
+    /// Those of `contenders` that are to run.
+    pub fn select(&self, contenders: impl IntoIterator<Item = Contender>) -> Vec<Contender> {
+        contenders.into_iter().filter(|&contender| self.wants(contender)).collect()
+    }
+
+    /// A chart of some of the contenders must not replace that of all.
+    pub fn chart(&self) -> Option<&PathBuf> {
+        self.only.is_empty().then_some(&self.chart)
+    }
+}
+
+fn contender_names() -> PossibleValuesParser {
+    PossibleValuesParser::new(Contender::all().map(|contender| contender.to_string()))
+}

@@ -1,0 +1,9 @@
+//! The workloads, and the targets that go with them.
+
+pub mod accuracy;
+pub mod bulkhead;
+mod chart;
+pub mod cost;
+pub mod exact;
+pub mod local;
+pub mod shop;

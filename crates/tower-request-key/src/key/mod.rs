@@ -113,6 +113,10 @@ impl Key {
     pub(crate) fn ip_with_prefix(address: IpAddr, ipv6_prefix: u8) -> Self {
         match address.to_canonical() {
             IpAddr::V4(address) => Self::ipv4(address),
+            // A translator puts every IPv4 client in this one prefix (RFC 6052).
+            IpAddr::V6(address) if matches!(address.segments(), [0x64, 0xff9b, 0, 0, 0, 0, ..]) => {
+                Self::ipv4(Ipv4Addr::from_bits(address.to_bits() as u32))
+            }
             IpAddr::V6(address) => Self::ipv6(address, ipv6_prefix),
         }
     }

@@ -203,3 +203,9 @@ fn an_ipv4_mapped_address_is_its_ipv4_address() {
     assert_eq!(ip("::ffff:192.0.2.1"), ip("192.0.2.1"));
     assert_ne!(ip("::ffff:192.0.2.1"), ip("::ffff:192.0.2.2"));
 }
+
+#[test]
+fn a_translated_address_is_its_ipv4_address() {
+    assert_eq!(ip("64:ff9b::192.0.2.33"), ip("192.0.2.33"));
+    assert_eq!(ip("64:ff9b::1:192.0.2.33").to_string(), "ip:64:ff9b::/56");
+}

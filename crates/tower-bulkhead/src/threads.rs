@@ -78,7 +78,9 @@ impl Pool {
         let runtime = Handle::current();
         let (caller, mut caller_left) = oneshot::channel();
         let work = move || {
-            runtime.block_on(async {
+            // Not the runtime's own `block_on`, inside which blocking clients such as reqwest's panic.
+            let _context = runtime.enter();
+            pollster::block_on(async {
                 let mut work = pin!(async { start().await });
                 poll_fn(|cx| match Pin::new(&mut caller_left).poll(cx) {
                     Poll::Ready(_) => Poll::Ready(None),

@@ -136,3 +136,14 @@ async fn work_that_awaits_is_dropped_when_its_caller_leaves() {
     drop(call);
     until(|| bulkhead.snapshot().in_use() == 0).await;
 }
+
+#[tokio::test]
+async fn work_may_block_on_a_runtime_of_its_own_as_blocking_clients_do() {
+    for layered in [true, false] {
+        let work = || {
+            let own = tokio::runtime::Builder::new_current_thread().build().unwrap();
+            assert_eq!(own.block_on(ready(7)), 7);
+        };
+        start(&sized(1).build().unwrap(), layered, work).await.unwrap().unwrap();
+    }
+}

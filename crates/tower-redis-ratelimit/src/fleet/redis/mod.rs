@@ -129,7 +129,9 @@ impl RedisSlots {
     pub(super) fn take_unasked(self: &Arc<Self>, key: &Key, ceiling: usize) -> Option<Slot> {
         let lanes = &mut self.state.lock().lanes;
         (lanes.get(key).map_or(0, |lane| lane.held) < ceiling).then(|| {
-            lanes.entry(key.clone()).or_default().held += 1;
+            let lane = lanes.entry(key.clone()).or_default();
+            lane.held += 1;
+            self.report(key, lane);
             Slot::new(self.clone(), key)
         })
     }

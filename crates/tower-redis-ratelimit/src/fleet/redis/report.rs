@@ -71,12 +71,14 @@ impl Report {
         let lane = lanes.entry(self.key.clone()).or_default();
         let Sent { held, mut waiters } =
             sent.unwrap_or_else(|| Sent { held: 0, waiters: mem::take(&mut lane.waiting) });
-        let granted = reply.and_then(|reply| self.decode(reply, waiters.len()));
+        let mut granted = reply.and_then(|reply| self.decode(reply, waiters.len()));
         self.slots.free_places(waiters.len());
         waiters.retain(|waiter| !waiter.is_closed());
-        match &granted {
+        match &mut granted {
             Ok(granted) => {
-                lane.booked = held + granted;
+                lane.booked = held + *granted;
+                // Slots that the failure policy handed out meanwhile come out of the grant.
+                *granted = granted.saturating_sub(lane.held.saturating_sub(held));
                 lane.held += waiters.len().min(*granted);
             }
             Err(error) if error.cause() == Cause::BadRecord => lane.booked = 0,

@@ -3,6 +3,8 @@
 use futures_util::FutureExt;
 
 use super::*;
+use crate::Cause;
+use crate::fleet::acquire::Answer;
 
 /// Starts a request, and returns it while it waits for Redis.
 fn pending(bulkhead: &FleetBulkhead) -> impl Sized {
@@ -22,10 +24,13 @@ async fn before_its_call_leaves_costs_no_call() {
 }
 
 /// An instance whose calls run in Redis, but whose replies the proxy holds back.
-async fn held_back(redis: &Redis) -> (FleetBulkhead, RedisStore, harness::Proxy) {
+async fn held_back(
+    redis: &Redis,
+    policy: FailurePolicy,
+) -> (FleetBulkhead, RedisStore, harness::Proxy) {
     let proxy = harness::Proxy::start(redis.port());
     let store = store_at(proxy.url()).await;
-    let bulkhead = sized(1).build(&store).unwrap();
+    let bulkhead = sized(1).on_store_failure(policy).build(&store).unwrap();
     drop(bulkhead.acquire("loads-the-script").await.unwrap());
     comes_to_rest(&bulkhead).await;
     proxy.delay(harness::Direction::Replies, NEVER);
@@ -35,7 +40,7 @@ async fn held_back(redis: &Redis) -> (FleetBulkhead, RedisStore, harness::Proxy)
 #[tokio::test]
 async fn while_its_call_is_out_frees_the_slot_that_was_granted() {
     let redis = Redis::start();
-    let (bulkhead, store, proxy) = held_back(&redis).await;
+    let (bulkhead, store, proxy) = held_back(&redis, FailurePolicy::Refuse).await;
     let request = pending(&bulkhead);
     comes_to_book(&redis, 1).await;
     let behind_it = pending(&bulkhead);
@@ -49,7 +54,7 @@ async fn while_its_call_is_out_frees_the_slot_that_was_granted() {
 #[tokio::test]
 async fn while_its_call_is_out_passes_the_slot_to_the_next_in_line() {
     let redis = Redis::start();
-    let (bulkhead, _store, proxy) = held_back(&redis).await;
+    let (bulkhead, _store, proxy) = held_back(&redis, FailurePolicy::Refuse).await;
     let request = pending(&bulkhead);
     let mut next = Box::pin(bulkhead.acquire(Key::global()));
     assert!((&mut next).now_or_never().is_none());
@@ -107,4 +112,28 @@ async fn at_random_moments_conserves_the_slots() {
     comes_to_rest(&bulkhead).await;
     assert_eq!(booked(&redis), 0);
     assert_eq!(take(&bulkhead, 9).await.len(), 3);
+}
+
+#[tokio::test]
+async fn for_the_failure_policy_does_not_pass_its_slot_on_as_well() {
+    let redis = Redis::start();
+    let (bulkhead, _store, proxy) = held_back(&redis, FailurePolicy::Allow).await;
+    let request = pending(&bulkhead);
+    let mut next = Box::pin(bulkhead.acquire(Key::global()));
+    assert!((&mut next).now_or_never().is_none());
+    comes_to_book(&redis, 1).await;
+
+    drop(request);
+    let _unasked = bulkhead.conclude(&Key::global(), Answer::Failed(Cause::Timeout)).unwrap();
+    proxy.heal();
+    assert_eq!(next.await.unwrap_err().reason(), Reason::Full);
+}
+
+#[tokio::test]
+async fn for_the_failure_policy_books_its_slot_without_waiting_for_a_renewal() {
+    let redis = Redis::start();
+    let store = store_at(redis.url()).await;
+    let bulkhead = sized(1).on_store_failure(FailurePolicy::Allow).build(store).unwrap();
+    let _unasked = bulkhead.conclude(&Key::global(), Answer::Failed(Cause::QueueFull)).unwrap();
+    comes_to_book(&redis, 1).await;
 }

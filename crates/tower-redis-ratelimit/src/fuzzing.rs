@@ -12,8 +12,9 @@ use crate::{Algorithm, Quota};
 /// algorithm, the quotas, the number of operations and the cost.
 pub fn record_reply(bytes: &[u8], choice: u8) {
     let [algorithm, quotas, ops, cost] = [0, 2, 4, 6].map(|at| usize::from(choice >> at & 3));
+    let ops = &[Op::Take { cost: 1, count: 2, wait: 0 }; 3][..ops];
     let Some(Reply::Done { now, effects, record }) = Reply::decode(bytes, ops) else { return };
-    assert_eq!(effects.len(), ops);
+    assert_eq!(effects.len(), ops.len());
 
     let quota = |limit, window| Quota::new(limit, Duration::from_micros(window));
     let quotas = &[
@@ -59,6 +60,7 @@ fn read(record: &Record, terms: Terms<'_>, cost: u64) {
         record.booked(&terms.quotas[0], &(0..=terms.now)),
         record.is_live(terms.now),
         record.tells_usage(terms),
+        record.known_ready_at(terms, cost),
         record.tells_ready(terms, cost),
     ));
 }

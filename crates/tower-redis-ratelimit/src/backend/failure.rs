@@ -86,8 +86,8 @@ impl Failure {
         let source = Source::Policy(cause);
         let exact = seen.is_none_or(|seen| seen.tells_usage(terms));
         let empty = Record::default();
-        let known = seen.filter(|seen| exact && seen.is_live(terms.now)).unwrap_or(&empty);
-        let ready = known.ready_at(terms, ask.cost);
+        let known = seen.filter(|seen| seen.is_live(terms.now)).unwrap_or(&empty);
+        let ready = known.known_ready_at(terms, ask.cost);
         let wait = ready.saturating_sub(terms.now.max(known.updated));
         if wait > ask.wait {
             let ruling = Ruling::refuse_until(ready, terms.now);

@@ -81,7 +81,8 @@ impl Headers {
         let retry = refusal.retry_after().map_or(u64::MAX, micros);
         let mut usage = smallvec::SmallVec::<[Usage; 2]>::from_slice(usage);
         // A key that is refused though every quota has room is blocked, or behind waiting requests.
-        if usage.iter().all(|usage| usage.used + cost <= usage.capacity) {
+        // Without a retry time, its cost fits no single shard.
+        if retry < u64::MAX && usage.iter().all(|usage| usage.used + cost <= usage.capacity) {
             for usage in &mut usage {
                 (usage.used, usage.more_in) = (usage.capacity, retry);
             }

@@ -121,6 +121,7 @@ impl RateLimiter {
             if Box::pin(await_turn(core, &check.key, ask, wait)).await {
                 return;
             }
+            check.settle(core, 0);
             (ask.wait, check.verdict) = (ask.wait.saturating_sub(micros(wait)), Verdict::default());
             waiting.pending = core.backend.take(&check.key, ask, &mut check.verdict);
         }

@@ -45,21 +45,7 @@ impl Receipt {
     /// A lower cost is a partial refund. A higher one is booked even if it doesn't fit, and the key
     /// is then refused until it has worked off the debt.
     pub fn settle(self, cost: u64) {
-        let Ruling::Admit(booking) = self.check.verdict.ruling else { return };
-        let change = match cost.min(MAX_AMOUNT) {
-            cost if cost > self.check.cost => Change::More(cost - self.check.cost),
-            cost if cost < self.check.cost && booking.place != Place::Nowhere => {
-                Change::Less(self.check.cost - cost)
-            }
-            _ => return,
-        };
-        let usage = &self.check.verdict.usage;
-        let quotas: SmallVec<[Quota; 2]> = usage.iter().map(Usage::quota).collect();
-        if !quotas.is_empty() {
-            self.core
-                .backend
-                .settle(&self.check.key, Settlement { booking, quotas: &quotas, usage, change });
-        }
+        self.check.settle(&self.core, cost);
     }
 
     pub(crate) fn limiter(&self) -> &str {
@@ -69,6 +55,25 @@ impl Receipt {
     /// The usage to tell the caller of.
     pub(crate) fn announced(&self) -> &[Usage] {
         if self.check.shadow { &[] } else { self.usage() }
+    }
+}
+
+impl Check {
+    /// Replaces what this request was charged, if it was, with `cost`.
+    pub(super) fn settle(&self, core: &Core, cost: u64) {
+        let Ruling::Admit(booking) = self.verdict.ruling else { return };
+        let change = match cost.min(MAX_AMOUNT) {
+            cost if cost > self.cost => Change::More(cost - self.cost),
+            cost if cost < self.cost && booking.place != Place::Nowhere => {
+                Change::Less(self.cost - cost)
+            }
+            _ => return,
+        };
+        let usage = &self.verdict.usage;
+        let quotas: SmallVec<[Quota; 2]> = usage.iter().map(Usage::quota).collect();
+        if !quotas.is_empty() {
+            core.backend.settle(&self.key, Settlement { booking, quotas: &quotas, usage, change });
+        }
     }
 }
 

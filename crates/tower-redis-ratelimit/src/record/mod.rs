@@ -68,6 +68,16 @@ impl Record {
         ready
     }
 
+    /// As `ready_at`, counting only the quotas whose usage is exact. Nothing fits before then.
+    pub(crate) fn known_ready_at(&self, terms: Terms<'_>, cost: u64) -> u64 {
+        let clock = self.clock(terms.now);
+        terms.quotas.iter().fold(clock.max(self.blocked_until), |ready, quota| {
+            let exact = self.tells_usage(Terms { quotas: &[*quota], ..terms });
+            let section = self.section(quota).filter(|_| exact);
+            ready.max(Rule::of(terms.algorithm, quota).ready_at(section, clock, cost))
+        })
+    }
+
     /// How each quota stands.
     pub(crate) fn usage(&self, terms: Terms<'_>) -> Usages {
         let mut all = Usages::new();

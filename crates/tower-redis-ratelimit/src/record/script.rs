@@ -9,34 +9,25 @@ macro_rules! lua {
     ($($file:literal),*) => { concat!($(include_str!(concat!("lua/", $file, ".lua"))),*) };
 }
 
-/// Lua makes every function anew on every run. So the general code is wrapped in `load_general`,
-/// which runs only when the shortcut for the commonest call does not apply.
-macro_rules! script {
-    (shortcut: [$($shortcut:literal),*], general: [$($general:literal),*]) => {
-        LazyLock::new(|| {
-            Script::new(concat!(
-                lua!("prelude", $($shortcut),*),
-                "local function load_general()\n",
-                lua!("section", "counter", $($general),*, "record", "repair", "apply"),
-                "return run\nend\n",
-                lua!("main"),
-            ))
-        })
-    };
-}
+static SLIDING_WINDOW: LazyLock<Script> = LazyLock::new(|| {
+    assemble(Some(lua!("shortcut/sliding_window")), lua!("slices", "sliding_window"))
+});
+static SLIDING_LOG: LazyLock<Script> = LazyLock::new(|| assemble(None, lua!("sliding_log")));
+static TOKEN_BUCKET: LazyLock<Script> =
+    LazyLock::new(|| assemble(Some(lua!("shortcut/token_bucket")), lua!("slices", "token_bucket")));
+static FIXED_WINDOW: LazyLock<Script> =
+    LazyLock::new(|| assemble(Some(lua!("shortcut/fixed_window")), lua!("fixed_window")));
 
-static SLIDING_WINDOW: LazyLock<Script> = script! {
-    shortcut: ["shortcut/sliding_window", "shortcut/take"], general: ["slices", "sliding_window"]
-};
-static SLIDING_LOG: LazyLock<Script> = script! {
-    shortcut: ["shortcut/none"], general: ["sliding_log"]
-};
-static TOKEN_BUCKET: LazyLock<Script> = script! {
-    shortcut: ["shortcut/token_bucket", "shortcut/take"], general: ["slices", "token_bucket"]
-};
-static FIXED_WINDOW: LazyLock<Script> = script! {
-    shortcut: ["shortcut/fixed_window", "shortcut/take"], general: ["fixed_window"]
-};
+/// Fills in `main.lua` with an algorithm, and with its step in the shortcut if it has one.
+fn assemble(step: Option<&str>, algorithm: &str) -> Script {
+    let shortcut = step.map(|step| lua!("shortcut/take").replace("-- {step}", step));
+    let general = [lua!("section", "counter"), algorithm, lua!("record", "repair", "apply")];
+    Script::new(
+        lua!("main")
+            .replace("-- {shortcut}", &shortcut.unwrap_or_default())
+            .replace("-- {general}", &general.concat()),
+    )
+}
 
 pub(crate) fn of(algorithm: Algorithm) -> &'static Script {
     match algorithm {

@@ -6,6 +6,8 @@ use super::{Effect, NEVER, Op, Record};
 use crate::{Algorithm, Quota};
 
 const FORMAT: u64 = 1;
+/// How a reply starts, unless it is a record.
+const DONE: i64 = 0;
 const LOST: i64 = -1;
 
 /// One run of a script on one record.
@@ -90,18 +92,26 @@ pub(crate) enum Reply {
 }
 
 impl Reply {
-    /// Reads the reply to a call of `ops` operations. A foreign value, or any other bytes that are
-    /// not a reply, give `None`.
-    pub(crate) fn decode(bytes: &[u8], ops: usize) -> Option<Self> {
+    /// Reads the reply to a call of `ops`. A foreign value, or any other bytes that are not a reply,
+    /// give `None`.
+    pub(crate) fn decode(bytes: &[u8], ops: &[Op]) -> Option<Self> {
         let mut numbers = Numbers(bytes);
-        let now = match numbers.signed()? {
-            LOST => return Some(Self::Lost),
-            now => u64::try_from(now).ok()?,
-        };
-        let effects =
-            (0..ops).map(|_| numbers.take().map(|[granted, time]| Effect { granted, time }));
-        let effects = effects.collect::<Option<_>>()?;
-        Some(Self::Done { now, effects, record: numbers.record()? })
+        match (numbers.signed()?, ops) {
+            (LOST, _) => Some(Self::Lost),
+            (DONE, _) => {
+                let [now] = numbers.take()?;
+                let effect = |_| numbers.take().map(|[granted, time]| Effect { granted, time });
+                let effects = ops.iter().map(effect).collect::<Option<_>>()?;
+                Some(Self::Done { now, effects, record: numbers.record()? })
+            }
+            // The shortcut admits all the requests, and sends only what it wrote.
+            (_, &[Op::Take { count, .. }]) => {
+                let record = Numbers(bytes).record()?;
+                let effects = smallvec::smallvec![Effect { granted: count, time: record.updated }];
+                Some(Self::Done { now: record.updated, effects, record })
+            }
+            _ => None,
+        }
     }
 }
 

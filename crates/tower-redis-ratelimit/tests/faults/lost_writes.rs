@@ -288,3 +288,21 @@ async fn a_record_that_expired_is_not_brought_back() {
     })
     .await;
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_key_that_was_spent_without_a_refusal_is_restored_unasked() {
+    let redis = Redis::start();
+    let proxy = Proxy::start(redis.port());
+    let fleets = Fleet::plain(&patient(&proxy.url()).await, Refuse);
+    each(&fleets, async |fleet| {
+        fleet.instances[0].check_cost("at-once", LIMIT).await.unwrap();
+        fleet.instances[0].raise("raised", LIMIT).await.unwrap();
+    })
+    .await;
+    redis.run::<()>(&["FLUSHALL"]);
+    proxy.cut();
+    for (fleet, key) in fleets.iter().flat_map(|fleet| [(fleet, "at-once"), (fleet, "raised")]) {
+        let restored = async || redis.run::<bool>(&["EXISTS", &fleet.record(key)]);
+        eventually(&format!("{fleet} restores {key}"), restored).await;
+    }
+}

@@ -9,7 +9,7 @@ use tower_redis_ratelimit::Algorithm::SlidingWindow;
 use tower_redis_ratelimit::{Dialect, Key, RateLimitLayer, Receipts, key};
 
 use crate::layer::{get, named};
-use crate::world::{everywhere, ms, secs};
+use crate::world::{World, everywhere, ms, secs};
 
 /// The headers that don't depend on the wall clock.
 fn values(headers: &HeaderMap) -> [&str; 5] {
@@ -123,4 +123,14 @@ async fn dialects_can_be_switched_off_and_shadow_mode_sends_none() {
         }
     })
     .await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_cost_that_fits_no_shard_is_told_the_real_usage() {
+    let redis = harness::Redis::start();
+    let world = World::in_redis(SlidingWindow, &redis).await;
+    let limiter = world.builder("100/min").shards(4).build(&world.store).unwrap();
+    let response = get(&RateLimitLayer::new(limiter, key::global()).cost(|_| 30), "/").await;
+    assert_eq!(response.status(), StatusCode::TOO_MANY_REQUESTS);
+    assert_eq!(values(response.headers())[1..], [r#""api";r=100;t=0"#, "100", "100", ""]);
 }

@@ -6,7 +6,7 @@ use fastrand::Rng;
 use futures_util::future::join_all;
 use harness::Redis;
 use tower_redis_ratelimit::Algorithm::{self, FixedWindow, SlidingWindow, TokenBucket};
-use tower_redis_ratelimit::{Outcome, RateLimiter, Source};
+use tower_redis_ratelimit::{Outcome, Quota, RateLimiter, Source};
 
 use crate::world::{World, admitted, ms, remaining, secs};
 
@@ -250,5 +250,18 @@ async fn shards_admit_exactly_the_quota_with_and_without_leases() {
         assert_eq!(admitted(&limiter, 2000).await, 493, "{algorithm}");
         assert_eq!(limiter.snapshot().decisions(Outcome::Admitted, Source::Lease) > 0, lease);
         assert_eq!(limiter.reset("key").await.unwrap().remaining(), Some(1003));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_quota_too_small_for_the_shards_keeps_its_rate_and_burst() {
+    let redis = Redis::start();
+    let world = World::in_redis(Algorithm::TokenBucket, &redis).await;
+    let sharded = world.builder("100/s").shards(4).build(&world.store).unwrap();
+    for (quotas, burst, rate) in [("2/s burst 100", 100, 2), ("2/2s burst 3", 3, 2)] {
+        let limiter = sharded.with_quotas(quotas.parse().unwrap());
+        assert_eq!(admitted(&limiter, 200).await, burst, "{quotas}");
+        world.pass(quotas.parse::<Quota>().unwrap().window()).await;
+        assert_eq!(admitted(&limiter, 200).await, rate, "{quotas}");
     }
 }

@@ -118,3 +118,23 @@ async fn each_request_of_a_hot_key_waits_for_its_own_deadline() {
         assert_eq!(timed_out().await, expected);
     }
 }
+
+#[test]
+fn a_limiter_that_outlives_its_runtime_still_returns_leases() {
+    let redis = Redis::start();
+    let store = RedisStore::builder(redis.url()).timeout(secs(60)).build().unwrap();
+    let builder = RateLimiter::builder("api").quota(Quota::per_day(1_000_000));
+    let limiter = builder.lease(secs(1)).build(store).unwrap();
+    let runtime = || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+    runtime().block_on(async {
+        while limiter.snapshot().decisions(Outcome::Admitted, Source::Lease) == 0 {
+            admitted(&limiter, 10).await;
+        }
+    });
+    runtime().block_on(async {
+        let exact = 1_000_000 - limiter.snapshot().total(Outcome::Admitted);
+        limiter.peek("key").await.unwrap();
+        limiter.shutdown().await.unwrap();
+        assert_eq!(remaining(&limiter).await, exact);
+    });
+}

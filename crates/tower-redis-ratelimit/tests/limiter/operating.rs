@@ -2,9 +2,9 @@
 
 use std::sync::{Arc, Mutex};
 
-use tower_redis_ratelimit::{Key, Outcome, Quota};
+use tower_redis_ratelimit::{Algorithm, Key, Outcome, Quota, Reason};
 
-use crate::world::{ALGORITHMS, admitted, everywhere, remaining, secs};
+use crate::world::{ALGORITHMS, World, admitted, everywhere, remaining, secs};
 
 #[tokio::test(start_paused = true)]
 async fn neither_traffic_nor_a_shorter_block_shortens_a_block() {
@@ -95,4 +95,25 @@ async fn the_most_refused_keys_are_listed_until_they_go_quiet() {
         assert_eq!(limiter.most_refused(2), []);
     })
     .await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_block_and_a_spent_quota_stand_in_an_outage_beside_a_log_that_has_moved_on() {
+    let redis = harness::Redis::start();
+    let proxy = harness::Proxy::start(redis.port());
+    let world = World::at(Algorithm::SlidingLog, proxy.url()).await;
+    let limiter = world.limiter("10/min, 3/day");
+    for cost_of_spent in [1, 2] {
+        limiter.check("blocked").await.unwrap();
+        limiter.check_cost("spent", cost_of_spent).await.unwrap();
+        world.pass(secs(20)).await;
+    }
+    limiter.peek("spent").await.unwrap();
+    limiter.block("blocked", secs(3600)).await.unwrap();
+    // Of each key's two entries in the minute's log, the one that was listed has expired.
+    world.pass(secs(30)).await;
+    proxy.refuse();
+    for key in ["blocked", "spent"] {
+        assert_eq!(limiter.check(key).await.unwrap_err().reason(), Reason::OverQuota, "{key}");
+    }
 }

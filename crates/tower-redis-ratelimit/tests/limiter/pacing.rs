@@ -59,3 +59,15 @@ async fn a_block_pauses_callers_that_already_have_a_turn() {
     })
     .await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_turn_that_a_block_cancels_costs_nothing() {
+    everywhere(&ALGORITHMS, async |world| {
+        let callers = line_up(world, "1/s, 100/day", secs(10), 3).await;
+        let operator = world.limiter("1/s, 100/day");
+        operator.block("key", secs(5)).await.unwrap();
+        assert_eq!(run_out(world, callers).await, [0, 50, 60].map(Some));
+        assert_eq!(operator.peek("key").await.unwrap().usage()[1].used(), 3);
+    })
+    .await;
+}

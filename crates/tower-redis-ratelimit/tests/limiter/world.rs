@@ -60,11 +60,15 @@ impl World {
     }
 
     pub(crate) async fn in_redis(algorithm: Algorithm, redis: &Redis) -> Self {
+        Self::at(algorithm, redis.url()).await
+    }
+
+    pub(crate) async fn at(algorithm: Algorithm, url: String) -> Self {
         // An earlier world may still be returning leases, by its own clock.
         static WORLDS: AtomicUsize = AtomicUsize::new(0);
         let prefix = WORLDS.fetch_add(1, Ordering::Relaxed).to_string();
         let (start, date) = (Instant::now(), SystemTime::UNIX_EPOCH + secs(20_000 * 86_400));
-        let store = RedisStore::builder(redis.url())
+        let store = RedisStore::builder(url)
             .prefix(prefix)
             .timeout(secs(60))
             .clock(move || date + start.elapsed());

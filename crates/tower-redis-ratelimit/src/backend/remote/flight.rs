@@ -68,7 +68,7 @@ impl Call for Lane {
         let state = &mut *self.state.lock();
         let now = self.shared.clock.now();
         let batch = state.queue.land();
-        let ops = batch.as_ref().map_or(0, |batch| batch.ops.len());
+        let ops = batch.as_ref().map_or(&[][..], |batch| &batch.ops);
         let mut go_on = true;
         match (reply.and_then(|bytes| self.decode(bytes, ops, state.repairing)), batch) {
             (Ok(Reply::Done { now: ran_at, effects, record }), Some(batch)) => {
@@ -104,7 +104,7 @@ impl Call for Lane {
 }
 
 impl Lane {
-    fn decode(&self, bytes: &[u8], ops: usize, repairing: bool) -> Result<Reply, StoreError> {
+    fn decode(&self, bytes: &[u8], ops: &[Op], repairing: bool) -> Result<Reply, StoreError> {
         match Reply::decode(bytes, ops) {
             Some(Reply::Lost) if repairing => None,
             reply => reply,

@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
+use super::chores::Tender;
 use super::known::Known;
 use super::lease::Leases;
 use super::pending::{Answer, Ticket};
@@ -42,8 +43,7 @@ pub(super) struct State {
     pub(super) submitted: bool,
     /// Whether the next call carries the known record, because Redis has lost it.
     pub(super) repairing: bool,
-    /// Whether a task is doing this lane's chores.
-    pub(super) tended: bool,
+    pub(super) tender: Tender,
 }
 
 impl Lane {
@@ -106,7 +106,7 @@ impl Lane {
         if state.queue.len() >= HOT {
             chores::tend(self, state);
         }
-        Some(Ticket { answer, queued_at: now, watched: state.tended })
+        Some(Ticket { answer, queued_at: now, watched: state.tender.is_at_work() })
     }
 
     /// Applies the failure policy to a request that Redis did not answer.
@@ -209,7 +209,16 @@ impl Lane {
     /// Whether forgetting this lane would lose a lease, a correction or a block.
     pub(super) fn is_held(&self, now: u64) -> bool {
         let state = self.state.lock();
-        state.tended || state.known.as_ref().is_some_and(|known| known.is_blocked(now))
+        state.tender.is_at_work() || state.known.as_ref().is_some_and(|known| known.is_blocked(now))
+    }
+
+    /// Whether the record, as last seen, has no room now.
+    pub(super) fn is_spent(&self, now: u64) -> bool {
+        let state = self.state.lock();
+        state.known.as_ref().is_some_and(|known| {
+            let terms = self.terms(&state, known.quotas.as_slice(), now);
+            known.record.ready_at(terms, 1) > terms.now
+        })
     }
 
     fn terms<'a>(&self, state: &State, quotas: &'a [Quota], now: u64) -> Terms<'a> {

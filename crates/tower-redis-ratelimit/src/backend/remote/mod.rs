@@ -71,7 +71,7 @@ pub(crate) struct Remote {
     shared: Arc<Shared>,
     names: Names,
     table: Arc<Table<Shards>>,
-    watching: AtomicBool,
+    watching: Arc<AtomicBool>,
 }
 
 impl Remote {
@@ -86,7 +86,7 @@ impl Remote {
         Self {
             names: Names::of_limiter(&options.prefix, algorithm, &name),
             table: Arc::new(Table::new(options.cache_capacity)),
-            watching: AtomicBool::new(!options.repair),
+            watching: Arc::new(AtomicBool::new(!options.repair)),
             shared: Arc::new(Shared {
                 recheck: micros(options.recheck),
                 name,
@@ -167,7 +167,8 @@ impl Remote {
             && let Some(runtime) = self.shared.store.runtime()
             && !self.watching.swap(true, Ordering::Relaxed)
         {
-            runtime.spawn(chores::restore_spent_keys(&self.shared, Arc::downgrade(&self.table)));
+            let (table, watching) = (Arc::downgrade(&self.table), Arc::clone(&self.watching));
+            runtime.spawn(chores::restore_spent_keys(&self.shared, table, watching));
         }
     }
 }

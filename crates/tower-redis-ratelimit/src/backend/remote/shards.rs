@@ -101,12 +101,15 @@ impl Shards {
         self.lanes.iter().enumerate().map(run).collect()
     }
 
+    /// A shard's part of each quota. One that is chosen for a request can be too small for all the
+    /// shards, and then goes to as many as get both a rate and a burst.
     fn quotas(&self, index: usize, whole: &[Quota]) -> SmallVec<[Quota; 2]> {
-        let part = |whole| part(whole, index, self.lanes.len());
-        whole
-            .iter()
-            .map(|quota| Quota { limit: part(quota.limit), burst: part(quota.burst), ..*quota })
-            .collect()
+        let own = |quota: &Quota| {
+            let count = quota.limit.min(quota.burst).min(self.lanes.len() as u64) as usize;
+            let part = |whole| if index < count { part(whole, index, count) } else { 0 };
+            Quota { limit: part(quota.limit), burst: part(quota.burst), ..*quota }
+        };
+        whole.iter().map(own).collect()
     }
 }
 

@@ -1,5 +1,5 @@
 -- The operations, and the run of one call on one record. `op.rs` describes each operation.
-local LOST, FOREIGN = -1, -2
+local DONE, LOST, FOREIGN = 0, -1, -2
 -- A lease takes at most one part in this many of what remains.
 local LEASE_SHARE = 10
 
@@ -119,7 +119,7 @@ local function run(key, request, time, own_clock)
   advance(record, max(record.now, record.turn))
   if remembered then repair(record, remembered) end
 
-  local reply = { pack('<d', record.now) }
+  local reply = { pack('<dd', DONE, record.now) }
   for index = 1, ops do
     local granted, when = operations[unpack('<d', request, at)](record, unpack('<dddddd', request, at + 8))
     reply[index + 1], at = pack('<dd', granted or 0, when or 0), at + 56

@@ -1,3 +1,15 @@
+-- Joins two copies of a section whose quota is unknown. Slices can be merged without it. Of two
+-- counts, the one that lasts longer is the later or the higher.
+local function fuller(own, seen, clock)
+  if algorithm.merges_slices and own.id > 0 then
+    own.window = own.id
+    algorithm.merge(own, seen, clock)
+    return own
+  end
+  if own.expires == seen.expires then return own.used >= seen.used and own or seen end
+  return own.expires > seen.expires and own or seen
+end
+
 -- Restores what a failover, a restart or an eviction lost, from the record as an instance last saw
 -- it. Usage is only ever raised to what was seen, so any number of instances may do this.
 local function repair(record, remembered)
@@ -18,11 +30,10 @@ local function repair(record, remembered)
     local seen = take_section(remembered.others, section.id)
     if seen and seen.expires > record.clock then section.rule.merge(section, seen, record.clock) end
   end
-  -- Without its quota a section cannot be merged, so the copy that lasts longer is kept. A summary
-  -- cannot stand in for entries at all.
+  -- A summary cannot stand in for the entries of a quota that the call does not name.
   for _, seen in ipairs(storage.summary and {} or remembered.others) do
     local own = take_section(record.others, seen.id)
-    record.others[#record.others + 1] = own and own.expires >= seen.expires and own or seen
+    record.others[#record.others + 1] = own and fuller(own, seen, record.clock) or seen
   end
   record.needed = remembered.expires - SLACK
   seal(record)

@@ -29,7 +29,7 @@ impl Lua {
     fn start() -> Self {
         let redis = Redis::start();
         for algorithm in Algorithm::ALL {
-            redis.run::<String>(&["SCRIPT", "LOAD", script::of(algorithm).source]);
+            redis.run::<String>(&["SCRIPT", "LOAD", &script::of(algorithm).source]);
         }
         Self { connection: redis.connection(), redis, nonce: 0 }
     }
@@ -63,9 +63,7 @@ impl Lua {
         seen: Option<&Record>,
     ) -> (Vec<Effect>, Record, bool) {
         for repair in [false, true] {
-            match Reply::decode(&self.send(key, terms, ops, seen, repair), ops.len())
-                .expect("a reply")
-            {
+            match Reply::decode(&self.send(key, terms, ops, seen, repair), ops).expect("a reply") {
                 Reply::Done { effects, record, .. } => return (effects.to_vec(), record, repair),
                 Reply::Lost => {}
             }

@@ -122,7 +122,7 @@ fn a_foreign_value_is_reported_and_left_alone() {
         let before: Vec<u8> = lua.redis.run(&["DUMP", "key"]);
         let terms = Terms { algorithm, quotas: &[Quota::per_minute(5)], now: START };
         let reply = lua.send("key", terms, &[take(1, 1)], None, false);
-        assert!(Reply::decode(&reply, 1).is_none(), "{algorithm} {write:?}");
+        assert!(Reply::decode(&reply, &[take(1, 1)]).is_none(), "{algorithm} {write:?}");
         assert_eq!(lua.redis.run::<Vec<u8>>(&["DUMP", "key"]), before, "{algorithm} {write:?}");
     }
 }
@@ -143,7 +143,8 @@ fn damaged_replies_cause_no_panic() {
                 bytes[at..at + 8].copy_from_slice(&odd[rng.usize(..odd.len())].to_le_bytes());
             }
             bytes.truncate(if rng.bool() { bytes.len() } else { rng.usize(..bytes.len()) });
-            if let Some(Reply::Done { now, mut record, .. }) = Reply::decode(&bytes, 1) {
+            if let Some(Reply::Done { now, mut record, .. }) = Reply::decode(&bytes, &[take(1, 3)])
+            {
                 let terms = Terms { now, ..terms };
                 assert_eq!(record.usage(terms).len(), 2);
                 assert!(record.apply(terms, take(1, 2)).granted <= 2);

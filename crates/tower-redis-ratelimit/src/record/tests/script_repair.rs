@@ -100,3 +100,19 @@ fn a_lost_block_returns_and_a_lifted_one_does_not() {
         assert_eq!(lua.run_seen("key", at(3), &[take(1, 1)], Some(&blocked)).0[0].granted, 1);
     });
 }
+
+#[test]
+fn a_repair_restores_the_quotas_that_it_does_not_name() {
+    let mut lua = Lua::start();
+    for algorithm in [Algorithm::SlidingWindow, Algorithm::TokenBucket, Algorithm::FixedWindow] {
+        let at = |quotas, seconds| Terms { algorithm, quotas, now: START + seconds * SECOND };
+        let (hourly, daily) = QUOTAS.split_at(1);
+        lose_everything(&lua);
+        let (_, seen) = lua.run("key", at(hourly, 0), &[take(1, 100)]);
+        lose_everything(&lua);
+        lua.run("key", at(hourly, 1), &[take(1, 1)]);
+        let (_, record, repaired) = lua.run_seen("key", at(daily, 2), &[take(1, 1)], Some(&seen));
+        assert!(repaired);
+        assert_eq!(used(&record, at(hourly, 2)), 100, "{algorithm}");
+    }
+}

@@ -8,13 +8,14 @@ use crate::store::StoreError;
 /// of strings for several.
 #[derive(Debug)]
 pub(crate) struct Script {
-    pub(crate) source: &'static str,
+    pub(crate) source: String,
     pub(crate) sha: String,
 }
 
 impl Script {
-    pub(crate) fn new(source: &'static str) -> Self {
-        Self { source, sha: redis::Script::new(source).get_hash().to_owned() }
+    pub(crate) fn new(source: impl Into<String>) -> Self {
+        let source = source.into();
+        Self { sha: redis::Script::new(&source).get_hash().to_owned(), source }
     }
 }
 

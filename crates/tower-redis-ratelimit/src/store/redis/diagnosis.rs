@@ -73,6 +73,8 @@ pub(super) fn wrong_password(server: &impl Display) -> StoreError {
 }
 
 pub(super) fn of_text(server: &impl Display, text: &str) -> StoreError {
+    // A server repeats the arguments of a command that it does not know, and HELLO's hold a password.
+    let text = text.split_once(", with args").map_or(text, |(error, _arguments)| error);
     let quoted: String = text.trim().chars().take(MAX_QUOTED).filter(|c| !c.is_control()).collect();
     let say = |meaning: &str| format!("Redis at {server} {meaning} ({quoted})");
 

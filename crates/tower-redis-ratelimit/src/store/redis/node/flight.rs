@@ -141,7 +141,7 @@ impl Flight {
 
 fn command(script: &Script, send_source: bool, seats: &[Seat], arguments: &[u8]) -> Cmd {
     let (name, script) =
-        if send_source { ("EVAL", script.source) } else { ("EVALSHA", &*script.sha) };
+        if send_source { ("EVAL", &*script.source) } else { ("EVALSHA", &*script.sha) };
     let bytes: usize =
         seats.iter().map(|seat| seat.call.record().len() + seat.argument.len()).sum();
     let mut command = Cmd::with_capacity(3 + 2 * seats.len(), 16 + script.len() + bytes);

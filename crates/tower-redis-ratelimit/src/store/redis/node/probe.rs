@@ -26,7 +26,7 @@ pub(super) fn commands(shared: &Shared, node: &Node) -> Pipeline {
     let first = if options.multi_key_calls { &names[..] } else { &names[..1] };
     let reads_time = u8::from(options.clock.is_none());
     let mut commands = Pipeline::new();
-    commands.cmd("EVAL").arg(SCRIPT.source).arg(first.len()).arg(first).arg(reads_time);
+    commands.cmd("EVAL").arg(&SCRIPT.source).arg(first.len()).arg(first).arg(reads_time);
     commands.cmd("EVALSHA").arg(&SCRIPT.sha).arg(1).arg(&names[1]).arg(reads_time);
     commands
 }

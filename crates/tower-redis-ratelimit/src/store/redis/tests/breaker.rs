@@ -102,7 +102,7 @@ async fn trickle(
 #[tokio::test]
 async fn our_own_backlog_does_not_open_the_breaker() {
     let redis = Redis::start();
-    redis.run::<String>(&["SCRIPT", "LOAD", ECHO.source]);
+    redis.run::<String>(&["SCRIPT", "LOAD", &ECHO.source]);
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let url = format!("redis://{}", listener.local_addr().unwrap());
     // A pipeline's replies every 100 ms: the last of the 16 in flight is well past the deadline.

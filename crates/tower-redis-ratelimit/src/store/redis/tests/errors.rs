@@ -124,3 +124,15 @@ fn errors_are_understood_as_each_version_words_them() {
         assert_eq!((error.cause(), error.may_have_run()), (cause, may_have_run), "{text}");
     }
 }
+
+#[test]
+fn the_arguments_of_an_unknown_command_are_not_quoted() {
+    let redis = Redis::start_with(&["--rename-command", "HELLO", ""]);
+    let hello =
+        redis::cmd("HELLO").arg(&["3", "AUTH", "app", "s3cret"]).exec(&mut redis.connection());
+    let hello = hello.unwrap_err();
+    assert!(hello.to_string().contains("s3cret"), "{hello}");
+    let error = diagnosis::of_connection(&"host", &hello);
+    assert_error(&error, Cause::Misconfigured, "HELLO");
+    assert!(!error.to_string().contains("s3cret"), "{error}");
+}

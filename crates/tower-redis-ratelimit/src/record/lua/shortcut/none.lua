@@ -1,3 +1,0 @@
--- This algorithm has no shortcut.
-local shortcut = nil
-

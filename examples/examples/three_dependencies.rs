@@ -67,8 +67,10 @@ impl Dependency {
             };
             // Our own full bulkhead says UNAVAILABLE too, and a retry would only add to its load.
             let ours = Refusal::from_status(&status).is_some();
+            // With this, the dependency says that the call must not be repeated.
+            let last = status.metadata().get("grpc-retry-pushback-ms").is_some_and(|ms| ms == "-1");
             match backoffs.next() {
-                Some(backoff) if status.code() == Code::Unavailable && !ours => {
+                Some(backoff) if status.code() == Code::Unavailable && !ours && !last => {
                     sleep(backoff).await
                 }
                 _ => return Err(self.for_our_caller(&status)),

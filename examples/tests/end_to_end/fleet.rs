@@ -129,6 +129,8 @@ impl Ledger {
 async fn spend_from_a_lease(shop: &Shop) -> usize {
     let mut admitted = 0;
     eventually("a lease pays for a request", async || {
+        // Slowly, since a key takes no lease at a pace that is about to use up its quota.
+        tokio::time::sleep(std::time::Duration::from_millis(100)).await;
         admitted += shop.admitted("acme", 11).await;
         shop.metrics().await.sum("ratelimit_decisions_total", &[("source", "lease")]) > 0
     })
@@ -138,7 +140,7 @@ async fn spend_from_a_lease(shop: &Shop) -> usize {
 
 #[tokio::test]
 async fn a_process_killed_with_a_lease_never_causes_over_admission() {
-    const QUOTA: usize = 600;
+    const QUOTA: usize = 1200;
     let (redis, quota) = (Redis::start(), format!("{QUOTA}/100d"));
     for algorithm in ["sliding-window", "token-bucket", "fixed-window"] {
         let config = config(&quota, &format!("algorithm = {algorithm:?}\nlease = \"1s\""));

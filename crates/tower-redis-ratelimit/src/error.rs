@@ -14,3 +14,10 @@ impl ConfigError {
         Self(format!("limiter `{name}`: {problem}"))
     }
 }
+
+/// So that `?` works on an extractor in a function that builds a limiter.
+impl From<crate::key::ConfigError> for ConfigError {
+    fn from(error: crate::key::ConfigError) -> Self {
+        Self(error.to_string())
+    }
+}

@@ -1,5 +1,6 @@
 //! How much of a quota is in use.
 
+use std::fmt;
 use std::time::Duration;
 
 use smallvec::SmallVec;
@@ -10,7 +11,7 @@ use crate::Quota;
 pub(crate) type Usages = SmallVec<[Usage; 2]>;
 
 /// How one quota stood for one key, at the time of a decision or a peek.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Usage {
     pub(crate) quota: Quota,
     pub(crate) capacity: u64,
@@ -58,6 +59,18 @@ impl Usage {
         }
         self.used = self.used.saturating_add(other.used);
         self.full_in = self.full_in.max(other.full_in);
+    }
+}
+
+impl fmt::Debug for Usage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Usage")
+            .field("quota", &self.quota)
+            .field("used", &self.used)
+            .field("remaining", &self.remaining())
+            .field("more_in", &self.more_in())
+            .field("full_in", &self.full_in())
+            .finish()
     }
 }
 

@@ -14,17 +14,19 @@ pub use self::{
 
 /// A configuration that cannot work. The message says what to write instead.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("bulkhead {bulkhead:?}: {problem}")]
-pub struct ConfigError {
-    bulkhead: String,
-    problem: String,
-}
+#[error("{0}")]
+pub struct ConfigError(String);
 
 impl ConfigError {
-    pub(crate) fn new(bulkhead: &str, problem: impl Into<String>) -> Self {
-        Self {
-            bulkhead: bulkhead.chars().take(builder::MAX_NAME + 1).collect(),
-            problem: problem.into(),
-        }
+    pub(crate) fn new(bulkhead: &str, problem: impl std::fmt::Display) -> Self {
+        let shown: String = bulkhead.chars().take(builder::MAX_NAME + 1).collect();
+        Self(format!("bulkhead {shown:?}: {problem}"))
+    }
+}
+
+/// So that `?` works on an extractor in a function that builds a bulkhead.
+impl From<crate::key::ConfigError> for ConfigError {
+    fn from(error: crate::key::ConfigError) -> Self {
+        Self(error.to_string())
     }
 }

@@ -5,11 +5,12 @@ use std::sync::Arc;
 
 use http::{Extensions, Response, StatusCode, response};
 use smallvec::SmallVec;
-use tower_admission::{Denial, Gate, Pass, Reason, Refusal, Verdict};
+use tokio::time::Instant;
+use tower_admission::{Denial, Gate, Pass, Reason, Refusal, Verdict, Wait};
 use tower_request_key::{Extractor, Key, Resolved};
 
 use super::headers::{Dialects, Headers, policy_name};
-use super::receipts::{Charges, Receipts};
+use super::receipts::Receipts;
 use crate::limiter::{Check, Waiting};
 use crate::{Quotas, RateLimiter, Receipt};
 
@@ -36,7 +37,7 @@ enum Claim {
 
 /// A request on its way through the limits.
 struct Progress {
-    charges: Charges,
+    charges: Vec<Receipt>,
     dialects: Dialects,
     refund_if: Option<Read<response::Parts, bool>>,
 }
@@ -84,7 +85,8 @@ impl<R> Gate<R> for Limits<R> {
 
     fn admit(&self, request: &R) -> Verdict<Admitted> {
         let (dialects, refund_if) = (self.dialects, self.refund_if.clone());
-        let mut progress = Progress { charges: Charges::new(), dialects, refund_if };
+        let charges = Vec::with_capacity(self.limits.len());
+        let mut progress = Progress { charges, dialects, refund_if };
         let mut claims =
             self.limits.iter().filter_map(|limit| Some((&limit.limiter, limit.read(request)?)));
         while let Some((limiter, claim)) = claims.next() {
@@ -95,12 +97,7 @@ impl<R> Gate<R> for Limits<R> {
             if let Some(waiting) = limiter.begin(&mut check, quotas.as_ref(), true) {
                 // The request cannot be borrowed while waiting, so the rest is read from it now.
                 let rest = claims.map(|(limiter, claim)| (limiter.clone(), claim)).collect();
-                return Verdict::Wait(Box::pin(progress.wait(
-                    limiter.clone(),
-                    check,
-                    waiting,
-                    rest,
-                )));
+                return Verdict::Wait(progress.wait(limiter.clone(), check, waiting, rest));
             }
             if let Err(denial) = progress.conclude(limiter, check) {
                 return Verdict::Refuse(denial);
@@ -112,28 +109,43 @@ impl<R> Gate<R> for Limits<R> {
 
 impl Progress {
     /// Waits for one limit, and goes on through the rest.
-    async fn wait(
+    ///
+    /// The future is kept under a kilobyte, past which glibc's allocator leaves its fast path. So
+    /// this is no `async fn`, which would hold its arguments twice, and the rest is boxed.
+    fn wait(
         mut self,
         limiter: RateLimiter,
         mut check: Check,
         mut waiting: Waiting,
         rest: Vec<(RateLimiter, Claim)>,
-    ) -> Result<Admitted, Denial> {
-        let mut deadline = None;
-        limiter.wait(&mut check, &mut waiting, &mut deadline).await;
-        self.conclude(&limiter, check)?;
-        for (limiter, claim) in rest {
+    ) -> Wait<Admitted> {
+        Box::pin(async move {
+            let mut deadline = None;
+            limiter.wait(&mut check, &mut waiting, &mut deadline).await;
+            self.conclude(&limiter, check)?;
+            if !rest.is_empty() {
+                Box::pin(self.ask_in_turn(rest, &mut deadline)).await?;
+            }
+            Ok(self.admit())
+        })
+    }
+
+    async fn ask_in_turn(
+        &mut self,
+        claims: Vec<(RateLimiter, Claim)>,
+        deadline: &mut Option<Instant>,
+    ) -> Result<(), Denial> {
+        for (limiter, claim) in claims {
             let Claim::Charge { key, cost, quotas } = claim else {
                 return Err(self.deny_keyless(&limiter));
             };
-            check = Check::new(key, cost);
-            if let Some(next) = limiter.begin(&mut check, quotas.as_ref(), true) {
-                waiting = next;
-                limiter.wait(&mut check, &mut waiting, &mut deadline).await;
+            let mut check = Check::new(key, cost);
+            if let Some(mut waiting) = limiter.begin(&mut check, quotas.as_ref(), true) {
+                limiter.wait(&mut check, &mut waiting, deadline).await;
             }
             self.conclude(&limiter, check)?;
         }
-        Ok(self.admit())
+        Ok(())
     }
 
     #[inline]
@@ -222,5 +234,21 @@ impl<R> fmt::Debug for Limits<R> {
 impl fmt::Debug for Admitted {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.receipts.fmt(f)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Quota, RedisStore, key};
+
+    #[tokio::test]
+    async fn a_request_that_waits_for_redis_fits_the_allocators_fast_path() {
+        let redis = harness::Redis::start();
+        let builder = RateLimiter::builder("api").quota(Quota::per_day(1));
+        let limiter = builder.build(RedisStore::open(redis.url()).unwrap()).unwrap();
+        let limits = Limits::new(Limit::new(limiter, key::from_fn(|(): &()| Some(Key::global()))));
+        let Verdict::Wait(wait) = limits.admit(&()) else { panic!("Redis was not asked") };
+        assert!(size_of_val(&*wait) <= 1024, "{} bytes", size_of_val(&*wait));
     }
 }

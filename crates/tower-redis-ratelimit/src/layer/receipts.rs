@@ -4,11 +4,8 @@ use std::sync::{Arc, OnceLock};
 
 use http::Extensions;
 use parking_lot::Mutex;
-use smallvec::SmallVec;
 
 use crate::{Receipt, Usage};
-
-pub(super) type Charges = SmallVec<[Receipt; 1]>;
 
 /// The receipts of every rate limit that a request has passed, in the request's extensions.
 ///
@@ -19,14 +16,14 @@ pub struct Receipts(Arc<Inner>);
 
 #[derive(Debug)]
 struct Inner {
-    own: Mutex<Charges>,
+    own: Mutex<Vec<Receipt>>,
     /// Those of the next layer out.
     outer: OnceLock<Receipts>,
 }
 
 impl Receipts {
     #[inline]
-    pub(super) fn new(own: Charges) -> Self {
+    pub(super) fn new(own: Vec<Receipt>) -> Self {
         Self(Arc::new(Inner { own: Mutex::new(own), outer: OnceLock::new() }))
     }
 
@@ -42,10 +39,14 @@ impl Receipts {
 
     /// Takes a limiter's receipt away, to settle or refund it. The layer then leaves it alone.
     pub fn take(&self, limiter: &str) -> Option<Receipt> {
-        self.find(limiter, Charges::remove)
+        self.find(limiter, Vec::remove)
     }
 
-    fn find<T>(&self, limiter: &str, found: impl FnOnce(&mut Charges, usize) -> T) -> Option<T> {
+    fn find<T>(
+        &self,
+        limiter: &str,
+        found: impl FnOnce(&mut Vec<Receipt>, usize) -> T,
+    ) -> Option<T> {
         let mut own = self.0.own.lock();
         match own.iter().position(|receipt| receipt.limiter() == limiter) {
             Some(at) => Some(found(&mut own, at)),

@@ -72,6 +72,12 @@ impl<V: Value> Table<V> {
         // The map itself uses the hash's lowest and highest bits.
         let lists = &mut *self.parts[(hash >> 32) as usize & (self.parts.len() - 1)].lock();
         let entry = 'found: {
+            // A hot key is usually the last of its part to have been used, and need not move.
+            if let Some((last, entry)) = lists.recent.iter_mut().next_back()
+                && last == key
+            {
+                break 'found entry;
+            }
             for list in [&mut lists.recent, &mut lists.kept] {
                 let raw = list.raw_entry_mut().from_key_hashed_nocheck(hash, key);
                 if let RawEntryMut::Occupied(mut entry) = raw {

@@ -8,7 +8,8 @@ const QUIET: u64 = 300 * SECOND;
 
 #[derive(Debug, Default)]
 pub(super) struct Tally {
-    requests: u64,
+    /// Counted up to two. A hot key's entry is then only read, and every core keeps its copy.
+    requests: u8,
     refusals: u64,
     refused_at: u64,
     spent_until: u64,
@@ -17,7 +18,9 @@ pub(super) struct Tally {
 impl Tally {
     #[inline]
     pub(super) fn count_request(&mut self) {
-        self.requests += 1;
+        if self.requests < 2 {
+            self.requests += 1;
+        }
     }
 
     /// Whether `note` would make anything of this verdict.

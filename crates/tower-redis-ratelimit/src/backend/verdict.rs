@@ -44,7 +44,7 @@ pub(crate) enum Ruling {
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct Booking {
     pub(crate) place: Place,
-    pub(crate) shard: u8,
+    pub(crate) shard: u32,
     /// The store's time of the charge. A lease's tokens end up anywhere from `from` to `to`.
     pub(crate) from: u64,
     pub(crate) to: u64,
@@ -54,7 +54,9 @@ pub(crate) struct Booking {
     pub(crate) wait: u64,
 }
 
+/// With the shard it fills a word: padding makes every move of a verdict measurably slower.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[repr(u32)]
 pub(crate) enum Place {
     /// Not charged, or not known to be.
     #[default]

@@ -62,7 +62,7 @@ impl Shards {
     /// A refund goes where the charge went. A debt is spread, so that every shard feels it.
     pub(super) fn settle(&self, settlement: Settlement<'_>, now: u64) {
         let Settlement { booking, quotas, usage, change } = settlement;
-        let (count, own) = (self.lanes.len(), usize::from(booking.shard));
+        let (count, own) = (self.lanes.len(), booking.shard as usize);
         match change {
             Change::Less(amount) => {
                 // Of one shard's level, only the charge itself is certain.
@@ -175,7 +175,7 @@ impl Round {
     /// try. Says whether the round is over.
     fn hear(&mut self, shards: &Shards, ask: Ask<'_>, now: u64, verdict: &mut Verdict) -> bool {
         if let Ruling::Admit(booking) = &mut verdict.ruling {
-            booking.shard = self.at as u8;
+            booking.shard = self.at as u32;
         } else {
             // A shard that could not be asked may have had room, so its 503 beats any 429.
             let hope = |verdict: &Verdict| match verdict.ruling {

@@ -59,10 +59,14 @@ fn allocations_per_call(contender: Contender) -> f64 {
     let instance = runtime.block_on(contender.start(&setup));
     runtime.block_on(instance.caller(Keys::Hot(calls)));
 
-    let caller = instance.caller(Keys::Hot(calls));
-    let heap = measure(|| assert_eq!(runtime.block_on(caller).admitted, calls as u64));
+    let count = |calls| {
+        let caller = instance.caller(Keys::Hot(calls));
+        measure(|| assert_eq!(runtime.block_on(caller).admitted, calls as u64)).count_total
+    };
+    // The difference leaves out what the runtime allocates to start a run.
+    let (short, long) = (count(calls), count(2 * calls));
     instance.audit();
-    heap.count_total as f64 / calls as f64
+    long.saturating_sub(short) as f64 / calls as f64
 }
 
 fn memory(options: &Options) {

@@ -102,7 +102,7 @@ impl Drop for Pool {
     }
 }
 
-/// A future that runs on a pool. Dropping this drops it at its next `.await`.
+/// A future that runs on a pool. Dropping this drops it at its next `.await` that has to wait.
 #[derive(Debug)]
 #[allow(unreachable_pub)]
 pub struct Task<T> {

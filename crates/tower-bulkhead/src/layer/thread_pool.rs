@@ -39,8 +39,8 @@ tower_admission::layer! {
     ///
     /// # Cancellation
     ///
-    /// When the caller leaves or `max_hold` answers it, the work is dropped at its next `.await`. It
-    /// keeps its permit until then.
+    /// When the caller leaves or `max_hold` answers it, the work is dropped at its next `.await`
+    /// that has to wait. It keeps its permit until then.
     pub struct ThreadPoolLayer;
     /// The service that a [`ThreadPoolLayer`] makes. It must be called in a tokio runtime.
     pub struct ThreadPoolService;

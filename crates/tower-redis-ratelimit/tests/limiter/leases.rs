@@ -265,3 +265,14 @@ async fn a_quota_too_small_for_the_shards_keeps_its_rate_and_burst() {
         assert_eq!(admitted(&limiter, 200).await, rate, "{quotas}");
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_quota_too_small_for_the_shards_takes_the_others_and_its_debts_along() {
+    let redis = Redis::start();
+    let world = World::in_redis(Algorithm::TokenBucket, &redis).await;
+    let sharded = world.builder("100/s").shards(8).build(&world.store).unwrap();
+    let limiter = sharded.with_quotas("2/h burst 100, 80/day".parse().unwrap());
+    limiter.raise("key", 30).await.unwrap();
+    limiter.check("key").await.unwrap().settle(20);
+    assert_eq!(admitted(&limiter, 200).await, 30);
+}

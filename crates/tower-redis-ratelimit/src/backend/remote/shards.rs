@@ -62,20 +62,20 @@ impl Shards {
     /// A refund goes where the charge went. A debt is spread, so that every shard feels it.
     pub(super) fn settle(&self, settlement: Settlement<'_>, now: u64) {
         let Settlement { booking, quotas, usage, change } = settlement;
-        let (count, own) = (self.lanes.len(), booking.shard as usize);
+        let (count, own) = (self.in_use(quotas), booking.shard as usize);
         match change {
             Change::Less(amount) => {
                 // Of one shard's level, only the charge itself is certain.
                 let level = |usage: &Usage| Usage {
-                    used: if count > 1 { amount } else { usage.used },
+                    used: if self.lanes.len() > 1 { amount } else { usage.used },
                     ..*usage
                 };
                 let usage: SmallVec<[Usage; 2]> = usage.iter().map(level).collect();
                 self.lanes[own].refund(&self.quotas(own, quotas), booking, &usage, amount, now);
             }
             Change::More(whole) => {
-                for (index, lane) in self.lanes.iter().enumerate() {
-                    let amount = part(whole, (index + count - own) % count, count);
+                for (index, lane) in self.lanes[..count].iter().enumerate() {
+                    let amount = part(whole, (index + count - own % count) % count, count);
                     if amount > 0 {
                         lane.add_debt(&self.quotas(index, quotas), booking.place, amount, now);
                     }
@@ -93,7 +93,7 @@ impl Shards {
     ) -> Result<Vec<Answer<Standing>>, StoreError> {
         let run = |(index, lane): (usize, &Arc<Lane>)| {
             let op = match op {
-                Op::Raise { used } => Op::Raise { used: part(used, index, self.lanes.len()) },
+                Op::Raise { used } => Op::Raise { used: part(used, index, self.in_use(quotas)) },
                 op => op,
             };
             lane.run(&self.quotas(index, quotas), op, now)
@@ -101,20 +101,29 @@ impl Shards {
         self.lanes.iter().enumerate().map(run).collect()
     }
 
-    /// A shard's part of each quota. One that is chosen for a request can be too small for all the
-    /// shards, and then goes to as many as get both a rate and a burst.
+    /// A shard's part of each quota.
     fn quotas(&self, index: usize, whole: &[Quota]) -> SmallVec<[Quota; 2]> {
-        let own = |quota: &Quota| {
-            let count = quota.limit.min(quota.burst).min(self.lanes.len() as u64) as usize;
-            let part = |whole| if index < count { part(whole, index, count) } else { 0 };
-            Quota { limit: part(quota.limit), burst: part(quota.burst), ..*quota }
-        };
-        whole.iter().map(own).collect()
+        let count = self.in_use(whole);
+        let part = |whole| part(whole, index, count);
+        whole
+            .iter()
+            .map(|quota| Quota { limit: part(quota.limit), burst: part(quota.burst), ..*quota })
+            .collect()
+    }
+
+    /// How many shards share these quotas. Ones that are chosen for a request can be too small for
+    /// all, and each shard that takes part needs some of every rate and every burst.
+    fn in_use(&self, quotas: &[Quota]) -> usize {
+        let sizes = quotas.iter().map(|quota| quota.limit.min(quota.burst));
+        sizes.fold(self.lanes.len() as u64, u64::min).max(1) as usize
     }
 }
 
-/// Part `index` of `count`. The parts add up to the whole.
+/// Part `index` of `count`, and nothing past those. The parts add up to the whole.
 fn part(whole: u64, index: usize, count: usize) -> u64 {
+    if index >= count {
+        return 0;
+    }
     whole / count as u64 + u64::from((index as u64) < whole % count as u64)
 }
 

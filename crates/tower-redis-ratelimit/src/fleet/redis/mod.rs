@@ -125,13 +125,12 @@ impl RedisSlots {
         Step::Pending(Pending { answer, deadline: Instant::now() + self.store.options().timeout })
     }
 
-    /// Takes a slot whatever the others hold, if this instance has fewer than `ceiling`.
+    /// Takes a slot whatever the others hold, if this instance has fewer than `ceiling`. It goes
+    /// with the key's next report: one of its own would get round a full queue.
     pub(super) fn take_unasked(self: &Arc<Self>, key: &Key, ceiling: usize) -> Option<Slot> {
         let lanes = &mut self.state.lock().lanes;
         (lanes.get(key).map_or(0, |lane| lane.held) < ceiling).then(|| {
-            let lane = lanes.entry(key.clone()).or_default();
-            lane.held += 1;
-            self.report(key, lane);
+            lanes.entry(key.clone()).or_default().held += 1;
             Slot::new(self.clone(), key)
         })
     }

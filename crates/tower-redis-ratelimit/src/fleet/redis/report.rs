@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 use tower_request_key::Key;
 
-use super::{Lane, RedisSlots, Waiter};
+use super::{Lane, RedisSlots, State, Waiter};
 use crate::clock::epoch_micros;
 use crate::fleet::permit::Slot;
 use crate::store::redis::call::{Call, Script};
@@ -67,18 +67,21 @@ impl Report {
     /// now count as holding a slot.
     fn land(&self, reply: Result<&[u8], StoreError>) -> (Vec<Waiter>, Result<usize, StoreError>) {
         let sent = self.sent.lock().take();
-        let lanes = &mut self.slots.state.lock().lanes;
+        let State { lanes, limit, .. } = &mut *self.slots.state.lock();
         let lane = lanes.entry(self.key.clone()).or_default();
         let Sent { held, mut waiters } =
             sent.unwrap_or_else(|| Sent { held: 0, waiters: mem::take(&mut lane.waiting) });
-        let mut granted = reply.and_then(|reply| self.decode(reply, waiters.len()));
-        self.slots.free_places(waiters.len());
+        let wanted = waiters.len();
+        let mut granted = reply.and_then(|reply| self.decode(reply, wanted));
+        self.slots.free_places(wanted);
         waiters.retain(|waiter| !waiter.is_closed());
         match &mut granted {
             Ok(granted) => {
                 lane.booked = held + *granted;
-                // Slots that the failure policy handed out meanwhile come out of the grant.
-                *granted = granted.saturating_sub(lane.held.saturating_sub(held));
+                // The failure policy may have handed out slots meanwhile. If the fleet has no more
+                // than it granted, they come out of the grant.
+                let unasked = if *granted < wanted { lane.held.saturating_sub(held) } else { 0 };
+                *granted = granted.saturating_sub(unasked).min(limit.saturating_sub(lane.held));
                 lane.held += waiters.len().min(*granted);
             }
             Err(error) if error.cause() == Cause::BadRecord => lane.booked = 0,

@@ -3,8 +3,8 @@
 use futures_util::FutureExt;
 
 use super::*;
-use crate::Cause;
 use crate::fleet::acquire::Answer;
+use crate::{Cause, FleetBulkheadSettings};
 
 /// Starts a request, and returns it while it waits for Redis.
 fn pending(bulkhead: &FleetBulkhead) -> impl Sized {
@@ -130,10 +130,16 @@ async fn for_the_failure_policy_does_not_pass_its_slot_on_as_well() {
 }
 
 #[tokio::test]
-async fn for_the_failure_policy_books_its_slot_without_waiting_for_a_renewal() {
+async fn for_the_failure_policy_takes_nothing_from_others_while_there_is_room() {
     let redis = Redis::start();
-    let store = store_at(redis.url()).await;
-    let bulkhead = sized(1).on_store_failure(FailurePolicy::Allow).build(store).unwrap();
-    let _unasked = bulkhead.conclude(&Key::global(), Answer::Failed(Cause::QueueFull)).unwrap();
+    let (bulkhead, _store, proxy) = held_back(&redis, FailurePolicy::Allow).await;
+    bulkhead.apply(&FleetBulkheadSettings { max_concurrent: 9, ..bulkhead.settings() }).unwrap();
+    let mut other = Box::pin(bulkhead.acquire(Key::global()));
+    assert!((&mut other).now_or_never().is_none());
     comes_to_book(&redis, 1).await;
+
+    let _unasked = bulkhead.conclude(&Key::global(), Answer::Failed(Cause::QueueFull)).unwrap();
+    proxy.heal();
+    let _granted = other.await.unwrap();
+    comes_to_book(&redis, 2).await;
 }

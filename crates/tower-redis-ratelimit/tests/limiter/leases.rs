@@ -124,7 +124,7 @@ async fn admits_what_exact_does(algorithm: Algorithm) {
         [Traffic::Even, Traffic::Skewed, Traffic::Hopping, Traffic::Burst(1), Traffic::Burst(9)]
     {
         for percent in [50, 100, 500] {
-            let run = simulate(&redis, algorithm, traffic, 2000, percent, 5).await;
+            let run = simulate(&redis, algorithm, traffic, 5000, percent, 5).await;
             let leased: usize = run.leased.iter().sum();
             eprintln!(
                 "{algorithm} {traffic:?} {percent}%: {leased} of {} in {} calls",
@@ -180,14 +180,14 @@ async fn stranded_tokens_are_usable_again_within_two_lives() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_quiet_key_takes_no_lease() {
+async fn a_key_with_nine_requests_in_a_life_takes_no_lease() {
     let redis = Redis::start();
     let world = World::in_redis(SlidingWindow, &redis).await;
     let limiter = leasing(&world, "100000/day");
-    for spent in 1..=20 {
+    for spent in 1..=30 {
         limiter.check_cost("key", 100).await.unwrap();
         assert_eq!(remaining(&world.limiter("100000/day")).await, 100_000 - 100 * spent);
-        world.pass(ms(100)).await;
+        world.pass(LIFE / 9 + ms(1)).await;
     }
 }
 

@@ -2,8 +2,9 @@
 
 use crate::quota::MAX_AMOUNT;
 
-/// A key with fewer requests than this in a lease's life is quiet, and takes no lease.
-const BUSY: u64 = 4;
+/// A key with fewer requests than this in a lease's life is quiet, and takes no lease. Redis
+/// spends as long on a lease as on about six plain calls, so a smaller one would not pay.
+const BUSY: u64 = 10;
 /// A lease takes one part in this many of what the fleet is not about to need.
 const SHARE: u64 = 10;
 /// The share that is harmless even if it is never spent.

@@ -35,6 +35,7 @@ fn main() -> Result<()> {
             Section::Bulkhead => bulkhead::calls(&options),
             Section::HandOver => bulkhead::hand_over(&options),
             Section::RedisCost => cost::per_key(&options),
+            Section::LeaseCost => cost::leases(&options),
             Section::MoreKeys => cost::more_keys(&options),
             Section::HigherLimit => cost::higher_limit(&options),
             Section::Accuracy => accuracy::run(&options)?,

@@ -61,6 +61,8 @@ pub enum Section {
     Heap,
     /// Redis's memory per key and CPU per call
     RedisCost,
+    /// Redis's CPU with leases, from busy keys to quiet ones
+    LeaseCost,
     /// From 100,000 keys to a million
     MoreKeys,
     /// From a limit of 1,000 to a million

@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use tower_redis_ratelimit::Algorithm;
 
 use crate::caller::{Instance, Keys, run_as_tasks};
-use crate::contender::Contender::{self, BarnacleDeadpool, Exact, Memory, TrypemaRedis};
+use crate::contender::Contender::{self, BarnacleDeadpool, Exact, Leased, Memory, TrypemaRedis};
 use crate::contender::{ALGORITHMS, DEFAULT, Limit, Setup, ours};
 use crate::options::Options;
 use crate::race::Race;
@@ -39,6 +39,20 @@ pub fn per_key(options: &Options) {
     let title = "Redis's CPU: 10,000 keys (2,000 with all slices in use), 256 callers";
     Race::between(options, title, &trials, |trial| trial.sample(options.duration()));
     weigh("Redis's memory, after those calls", &trials);
+}
+
+/// Rounds are longer than usual, so that they span many leases.
+pub fn leases(options: &Options) {
+    let mut trials = Vec::new();
+    for contender in options.select([Leased(DEFAULT)]) {
+        for keys in [1_000, 4_000, MANY_KEYS] {
+            let name = format!("{contender}, {} keys", thousands(keys as f64));
+            trials.push((name, Trial::start(contender, Workload::new(keys, Tasks(MANY_CALLERS)))));
+        }
+    }
+    let round = options.duration().max(ours::LEASE * 12);
+    let title = format!("Leases on many keys: 256 callers, rounds of {round:?}");
+    Race::between(options, &title, &trials, |trial| trial.sample(round));
 }
 
 pub fn more_keys(options: &Options) {

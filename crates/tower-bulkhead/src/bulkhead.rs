@@ -47,7 +47,7 @@ pub struct Bulkhead(pub(crate) Arc<Shared>);
 
 pub(crate) struct Shared {
     name: Arc<str>,
-    permits: Permits,
+    pub(crate) permits: Permits,
     stats: Stats,
     #[cfg(all(feature = "metrics", not(test)))]
     pub(crate) metrics: crate::metrics::Metrics,
@@ -184,7 +184,7 @@ impl Bulkhead {
         })
     }
 
-    /// Its numbers now. With the `metrics` feature, this also brings its gauges up to date.
+    /// Its numbers now. With the `metrics` feature, this also brings its metrics up to date.
     pub fn snapshot(&self) -> BulkheadSnapshot {
         #[cfg(all(feature = "metrics", not(test)))]
         crate::metrics::sample(self);

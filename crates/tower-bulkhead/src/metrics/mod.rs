@@ -1,11 +1,17 @@
 //! A bulkhead's numbers, reported through the `metrics` crate.
 //!
-//! Counters and wait times are recorded as they happen. Gauges are sampled, because moving one up
-//! and down would cost a call more than all the rest of the bulkhead does.
+//! Refusals and wait times are recorded as they happen. The gauges and the count of admissions are
+//! sampled, because updating them would cost a call more than all the rest of the bulkhead does.
 
 mod sampler;
 
-use std::{iter, sync::OnceLock};
+use std::{
+    iter,
+    sync::{
+        OnceLock,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+};
 
 use metrics::{
     Counter, Gauge, Histogram, Unit, counter, describe_counter, describe_gauge, describe_histogram,
@@ -14,6 +20,8 @@ use metrics::{
 
 use crate::{
     Bulkhead, Reason,
+    bulkhead::Shared,
+    permits::Permits,
     stats::{Event, REASONS, index_of},
 };
 
@@ -31,6 +39,8 @@ pub(crate) struct Metrics(OnceLock<Handles>);
 
 struct Handles {
     admitted: Counter,
+    /// How many admissions the counter has been told of. Bulkheads of one name share the counter.
+    reported: AtomicU64,
     refused: [Counter; REASONS.len()],
     anonymous: Counter,
     /// In the order of the scheduler's `levels`.
@@ -42,7 +52,7 @@ struct Handles {
 pub(crate) fn record(bulkhead: &Bulkhead, event: Event) {
     let handles = handles(bulkhead);
     match event {
-        Event::Admitted => handles.admitted.increment(1),
+        Event::Admitted => {}
         Event::Refused(reason) => {
             if let Some(index) = index_of(reason) {
                 handles.refused[index].increment(1);
@@ -54,11 +64,18 @@ pub(crate) fn record(bulkhead: &Bulkhead, event: Event) {
 }
 
 pub(crate) fn sample(bulkhead: &Bulkhead) {
-    let gauges = &handles(bulkhead).levels;
-    // Set under the lock, so that an older sample cannot overwrite a newer one.
-    bulkhead.permits().locked(|scheduler| {
-        iter::zip(gauges, scheduler.levels()).for_each(|(gauge, level)| gauge.set(level as f64));
-    });
+    handles(bulkhead).sample(bulkhead.permits());
+}
+
+impl Handles {
+    fn sample(&self, permits: &Permits) {
+        // Under the lock, so that an older sample cannot follow a newer one.
+        permits.locked(|scheduler| {
+            let (admitted, levels) = (scheduler.admitted(), scheduler.levels());
+            self.admitted.increment(admitted - self.reported.swap(admitted, Relaxed));
+            iter::zip(&self.levels, levels).for_each(|(gauge, level)| gauge.set(level as f64));
+        });
+    }
 }
 
 #[inline(always)]
@@ -81,6 +98,7 @@ fn register(bulkhead: &Bulkhead) -> Handles {
         |outcome: &'static str| counter!(DECISIONS, "bulkhead" => name(), "outcome" => outcome);
     let handles = Handles {
         admitted: decisions("admitted"),
+        reported: AtomicU64::new(0),
         // A call that is ended has had its decision already.
         refused: REASONS.map(|reason| match reason {
             Reason::HeldTooLong => counter!(HELD_TOO_LONG, "bulkhead" => name()),
@@ -94,8 +112,11 @@ fn register(bulkhead: &Bulkhead) -> Handles {
     handles
 }
 
-impl Drop for Handles {
+impl Drop for Shared {
     fn drop(&mut self) {
-        self.levels.iter().for_each(|gauge| gauge.set(0));
+        if let Some(handles) = self.metrics.0.get() {
+            handles.sample(&self.permits);
+            handles.levels.iter().for_each(|gauge| gauge.set(0));
+        }
     }
 }

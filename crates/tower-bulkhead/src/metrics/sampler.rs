@@ -1,4 +1,4 @@
-//! The one thread that samples every bulkhead's gauges. It ends with the last bulkhead.
+//! The one thread that samples every bulkhead's metrics. It ends with the last bulkhead.
 //!
 //! It is not a task, because a bulkhead needs no runtime, and its numbers matter most when the
 //! runtime's threads are blocked.
@@ -23,9 +23,9 @@ fn watched() -> MutexGuard<'static, Vec<Weak<Shared>>> {
 pub(super) fn watch(bulkhead: &Bulkhead) {
     let mut watched = watched();
     if watched.is_empty()
-        && let Err(error) = thread::Builder::new().name("bulkhead-gauges".to_owned()).spawn(run)
+        && let Err(error) = thread::Builder::new().name("bulkhead-stats".to_owned()).spawn(run)
     {
-        tracing::warn!(bulkhead = bulkhead.name(), %error, "no thread could start, so only snapshots update its gauges");
+        tracing::warn!(bulkhead = bulkhead.name(), %error, "no thread could start, so only snapshots update its gauges and its count of admissions");
         return;
     }
     watched.push(Arc::downgrade(&bulkhead.0));

@@ -250,6 +250,10 @@ impl Scheduler {
         mem::take(&mut self.wakers)
     }
 
+    pub(crate) fn admitted(&self) -> u64 {
+        self.admitted
+    }
+
     /// The capacity, the permits in use and the calls that wait.
     pub(crate) fn levels(&self) -> [usize; 3] {
         [self.ledger.limits().total, self.ledger.held(), self.queue.len()]
@@ -273,7 +277,7 @@ impl Scheduler {
             queued,
             active_keys: self.ledger.keys(),
             draining: self.draining,
-            admitted: self.admitted,
+            admitted: self.admitted(),
             compartments: compartments.collect(),
             anonymous: 0,
             refused: Default::default(),

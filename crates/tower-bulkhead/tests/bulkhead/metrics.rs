@@ -63,3 +63,22 @@ async fn gauges_follow_the_bulkhead_by_themselves_and_end_with_it() {
     drop(bulkhead);
     until(|| reads("capacity", 0)).await;
 }
+
+#[tokio::test]
+async fn every_admission_is_counted_once_without_a_snapshot_and_up_to_the_drop() {
+    let recorder = PrometheusBuilder::new().build_recorder();
+    let _installed = metrics::set_default_local_recorder(&recorder);
+    let counts = |calls: u32| {
+        let line = format!("{{bulkhead=\"test\",outcome=\"admitted\"}} {calls}\n");
+        recorder.handle().render().contains(&line)
+    };
+    let namesakes = [(); 2].map(|()| sized(1).build().unwrap());
+    for bulkhead in &namesakes {
+        (0..3).for_each(|_| drop(bulkhead.try_acquire().unwrap()));
+    }
+    until(|| counts(6)).await;
+    for bulkhead in namesakes {
+        drop(bulkhead.claim().key("acme").try_acquire().unwrap());
+    }
+    until(|| counts(8)).await;
+}

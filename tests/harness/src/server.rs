@@ -1,11 +1,11 @@
 //! One Redis server.
 
 use parking_lot::Mutex;
-use redis::{Connection, FromRedisValue, RedisResult};
+use redis::{Client, Connection, FromRedisValue, RedisResult, Value};
 
 use crate::Port;
 use crate::process::Process;
-use crate::wait::{PATIENCE, block_until};
+use crate::wait::{block_on, block_until};
 
 /// The name and password of the harness's own user, so that tests may lock `default` out.
 pub(crate) const ADMIN: &str = "harness";
@@ -54,13 +54,18 @@ impl Redis {
 
     /// As [`run`](Self::run), for a command that may fail.
     pub fn try_run<T: FromRedisValue>(&self, command: &[&str]) -> RedisResult<T> {
-        redis::Cmd::new().arg(command).query(&mut self.connect()?)
+        let (client, mut query) = (self.client(), redis::Cmd::new());
+        query.arg(command);
+        let reply: Value =
+            block_on("the server answers", move || query.query(&mut client.get_connection()?))?;
+        Ok(redis::from_redis_value(reply)?)
     }
 
     /// A connection with every right, for binary values or many commands.
     #[track_caller]
     pub fn connection(&self) -> Connection {
-        self.connect().expect("connect to the server")
+        let client = self.client();
+        block_on("the server answers", move || client.get_connection()).expect("connect to it")
     }
 
     /// One field of `INFO`, such as `connected_clients`.
@@ -154,11 +159,10 @@ impl Redis {
         self.info("role").as_deref() == Some("master")
     }
 
-    fn connect(&self) -> RedisResult<Connection> {
+    /// Its sockets must have no timeout: a signal, such as a child's exit, fails a read that has one.
+    fn client(&self) -> Client {
         assert!(!self.process.lock().as_ref().is_some_and(Process::is_frozen), "thaw it first");
         let url = format!("redis://{ADMIN}:{ADMIN}@127.0.0.1:{}", self.port());
-        let connection = redis::Client::open(url)?.get_connection_with_timeout(PATIENCE)?;
-        connection.set_read_timeout(Some(PATIENCE))?;
-        Ok(connection)
+        Client::open(url).expect("a valid URL")
     }
 }

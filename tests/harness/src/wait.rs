@@ -1,5 +1,6 @@
 //! Waiting for conditions rather than durations.
 
+use std::sync::mpsc;
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -41,4 +42,14 @@ pub(crate) fn block_until(what: &str, mut condition: impl FnMut() -> bool) {
         assert!(start.elapsed() < PATIENCE, "waited {PATIENCE:?} in vain until {what}");
         thread::sleep(PAUSE);
     }
+}
+
+/// Runs `work` on another thread, so that a test fails instead of hanging with it.
+pub(crate) fn block_on<T: Send + 'static>(
+    what: &str,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> T {
+    let (sender, receiver) = mpsc::channel();
+    thread::spawn(move || sender.send(work()));
+    receiver.recv_timeout(PATIENCE).unwrap_or_else(|_| panic!("waited in vain until {what}"))
 }

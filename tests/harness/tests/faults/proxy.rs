@@ -3,6 +3,8 @@ use std::time::{Duration, Instant};
 use harness::{Direction, Proxy, Redis, eventually};
 use redis::{Connection, RedisResult};
 
+use crate::increment_unanswered;
+
 fn connect(proxy: &Proxy) -> RedisResult<Connection> {
     redis::Client::open(proxy.url())?.get_connection()
 }
@@ -16,11 +18,6 @@ fn start() -> (Redis, Proxy, Connection) {
 
 fn increment(connection: &mut Connection) -> RedisResult<u64> {
     redis::cmd("INCR").arg("n").query(connection)
-}
-
-fn increment_unanswered(connection: &mut Connection) {
-    connection.set_read_timeout(Some(Duration::from_millis(50))).unwrap();
-    assert!(increment(connection).unwrap_err().is_timeout());
 }
 
 #[tokio::test]

@@ -1,9 +1,13 @@
 use std::collections::HashSet;
 use std::net::TcpStream;
+use std::process::Command;
 use std::thread;
 use std::time::Duration;
 
 use harness::{Redis, TlsRedis, eventually_within};
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::increment_unanswered;
 
 fn listens(port: u16) -> bool {
     TcpStream::connect(("127.0.0.1", port)).is_ok()
@@ -36,10 +40,21 @@ fn a_frozen_server_answers_only_when_thawed() {
     let mut connection = redis.connection();
     redis.freeze();
     redis.freeze();
-    connection.set_read_timeout(Some(Duration::from_millis(50))).unwrap();
-    assert!(redis::cmd("INCR").arg("n").exec(&mut connection).unwrap_err().is_timeout());
+    increment_unanswered(&mut connection);
     redis.thaw();
     assert_eq!(redis.run::<u64>(&["GET", "n"]), 1);
+}
+
+#[tokio::test]
+async fn a_command_is_not_interrupted_by_a_signal() {
+    let redis = Redis::start();
+    // Tests that start processes with tokio have this handler, and a child's exit is signalled to
+    // the thread that started it.
+    let _handler = signal(SignalKind::child()).unwrap();
+    let mut child = Command::new("sleep").arg("0.1").spawn().unwrap();
+    let reply = redis.try_run::<Option<String>>(&["BLPOP", "empty", "0.5"]);
+    child.wait().unwrap();
+    assert_eq!(reply, Ok(None));
 }
 
 #[test]

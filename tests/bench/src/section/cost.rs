@@ -45,7 +45,7 @@ pub fn per_key(options: &Options) {
 pub fn leases(options: &Options) {
     let mut trials = Vec::new();
     for contender in options.select([Leased(DEFAULT)]) {
-        for keys in [1_000, 4_000, MANY_KEYS] {
+        for keys in [100, 1_000, MANY_KEYS] {
             let name = format!("{contender}, {} keys", thousands(keys as f64));
             trials.push((name, Trial::start(contender, Workload::new(keys, Tasks(MANY_CALLERS)))));
         }

@@ -53,11 +53,12 @@ impl Redis {
     }
 
     /// As [`run`](Self::run), for a command that may fail.
+    #[track_caller]
     pub fn try_run<T: FromRedisValue>(&self, command: &[&str]) -> RedisResult<T> {
         let (client, mut query) = (self.client(), redis::Cmd::new());
         query.arg(command);
-        let reply: Value =
-            block_on("the server answers", move || query.query(&mut client.get_connection()?))?;
+        let what = format!("port {} answers {command:?}", self.port());
+        let reply: Value = block_on(&what, move || query.query(&mut client.get_connection()?))?;
         Ok(redis::from_redis_value(reply)?)
     }
 

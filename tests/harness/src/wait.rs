@@ -45,11 +45,15 @@ pub(crate) fn block_until(what: &str, mut condition: impl FnMut() -> bool) {
 }
 
 /// Runs `work` on another thread, so that a test fails instead of hanging with it.
+#[track_caller]
 pub(crate) fn block_on<T: Send + 'static>(
     what: &str,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> T {
     let (sender, receiver) = mpsc::channel();
     thread::spawn(move || sender.send(work()));
-    receiver.recv_timeout(PATIENCE).unwrap_or_else(|_| panic!("waited in vain until {what}"))
+    let Ok(result) = receiver.recv_timeout(PATIENCE) else {
+        panic!("waited {PATIENCE:?} in vain until {what}");
+    };
+    result
 }

@@ -52,6 +52,7 @@ struct Handles {
 pub(crate) fn record(bulkhead: &Bulkhead, event: Event) {
     let handles = handles(bulkhead);
     match event {
+        // It has registered the handles, and the sampler does the counting.
         Event::Admitted => {}
         Event::Refused(reason) => {
             if let Some(index) = index_of(reason) {

@@ -124,6 +124,7 @@ async fn admits_what_exact_does(algorithm: Algorithm) {
         [Traffic::Even, Traffic::Skewed, Traffic::Hopping, Traffic::Burst(1), Traffic::Burst(9)]
     {
         for percent in [50, 100, 500] {
+            // Half of this limit, spread evenly, still keeps each instance busy enough to lease.
             let run = simulate(&redis, algorithm, traffic, 5000, percent, 5).await;
             let leased: usize = run.leased.iter().sum();
             eprintln!(
